@@ -1,0 +1,168 @@
+"""Refuse what the host can see is wrong, naming the argument. No tensor's values are read."""
+
+from __future__ import annotations
+
+import math
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels.split_kv.operands import UNLIMITED
+
+MOST_CHANNELS, MOST_ROWS, MOST_SPLITS = 256, 65535, 128
+_HALF = (torch.float16, torch.bfloat16)
+
+
+def caches(q: Any, k_cache: Any, v_cache: Any) -> None:
+    _tensor("q", q, q, None, "(batch, tokens, heads, head dimension)", (None,) * 4)
+    if q.dtype not in _HALF and (q.dtype != torch.float32 or q.is_cuda):
+        raise TypeError(f"q is {q.dtype}; use float16 or bfloat16, or on a CPU also float32")
+    batch, queries, heads, dim = q.shape
+    if not 1 <= batch <= MOST_ROWS:
+        raise ValueError(f"q has a batch of {batch}; it must be 1 to {MOST_ROWS}")
+    if not 1 <= dim <= MOST_CHANNELS:
+        raise ValueError(f"q has a head dimension of {dim}; it must be 1 to {MOST_CHANNELS}")
+    if queries * heads >= UNLIMITED:
+        raise ValueError(f"q has {queries} tokens of {heads} heads; the limit is 2**29 in all")
+    layout = "(rows or pages, slots, KV heads, q's head dimension)"
+    _tensor("k_cache", k_cache, q, q.dtype, layout, (None, None, None, dim))
+    _tensor("v_cache", v_cache, q, q.dtype, "that of k_cache", k_cache.shape)
+    kv_heads = k_cache.shape[2]
+    if heads == 0 or kv_heads == 0 or heads % kv_heads:
+        raise ValueError(f"q has {heads} heads, which is no multiple of k_cache's {kv_heads}")
+    for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
+        if cache.stride(3) != 1 and dim > 1:
+            raise ValueError(f"{name} has a last stride of {cache.stride(3)}; it must be 1")
+
+
+def addressing(q: Tensor, k_cache: Tensor, rows: Any, leftpad: Any, table: Any, name: str) -> int:
+    """Returns the capacity of a row. `name` is what the caller called the page table."""
+    batch, capacity = q.shape[0], k_cache.shape[1]
+    for index_name, index in (("cache_batch_idx", rows), ("cache_leftpad", leftpad)):
+        if index is not None:
+            _tensor(index_name, index, q, torch.int32, "(batch,)", (batch,))
+            if table is not None:
+                raise ValueError(f"{index_name} cannot be used with {name}")
+    if table is not None:
+        _tensor(name, table, q, torch.int32, "(batch, pages a row)", (batch, None))
+        if capacity == 0:
+            raise ValueError("k_cache has a page size of 0")
+        capacity *= table.shape[1]
+    elif rows is None and k_cache.shape[0] < batch:
+        raise ValueError(
+            f"k_cache has {k_cache.shape[0]} rows for q's batch of {batch}; "
+            "to share rows, give cache_batch_idx"
+        )
+    if capacity >= UNLIMITED:
+        raise ValueError(f"k_cache holds {capacity} slots a row; the limit is 2**29")
+    return capacity
+
+
+def new_tokens(q: Tensor, k_cache: Tensor, k: Any, v: Any, seqlens: Any, capacity: int) -> int:
+    if k is None:
+        return 0
+    if v is None or seqlens is None:
+        raise ValueError(f"to append k, give {'v' if v is None else 'cache_seqlens'} too")
+    shape = (q.shape[0], None, k_cache.shape[2], q.shape[3])
+    _tensor("k", k, q, q.dtype, "(batch, new tokens, KV heads, head dimension)", shape)
+    _tensor("v", v, q, q.dtype, "that of k", k.shape)
+    for name, tokens in (("k", k.shape[1]), ("q", q.shape[1])):
+        if tokens > capacity:
+            raise ValueError(f"{name} has {tokens} tokens, and k_cache holds {capacity} a row")
+    return k.shape[1]
+
+
+def lengths(q: Tensor, seqlens: Any, appended: int, capacity: int) -> tuple[Tensor | None, int]:
+    """Each row's end, as a tensor (or none, for zeros) plus a number."""
+    if isinstance(seqlens, Tensor):
+        _tensor("cache_seqlens", seqlens, q, torch.int32, "(batch,)", (q.shape[0],))
+        return seqlens, appended
+    length = capacity if seqlens is None else _whole("cache_seqlens", seqlens)
+    if not 0 <= length <= capacity - appended:
+        raise ValueError(
+            f"cache_seqlens is {length}; with {appended} new tokens and a capacity of {capacity}, "
+            f"it must be 0 to {capacity - appended}"
+        )
+    return None, length + appended
+
+
+def rotary(q: Tensor, k: Any, cos: Any, sin: Any, capacity: int) -> None:
+    if cos is None:
+        return
+    if sin is None or k is None:
+        raise ValueError(f"rotary_cos needs {'rotary_sin' if sin is None else 'k and v to append'}")
+    _tensor("rotary_cos", cos, q, q.dtype, "(positions, rotated channels / 2)", (None, None))
+    _tensor("rotary_sin", sin, q, q.dtype, "that of rotary_cos", cos.shape)
+    positions, turned = cos.shape[0], 2 * cos.shape[1]
+    if turned % 16 or not 0 < turned <= q.shape[3]:
+        raise ValueError(
+            f"rotary_cos has {turned // 2} columns, so it turns {turned} channels; that must be a "
+            f"multiple of 16, up to the head dimension of {q.shape[3]}"
+        )
+    if positions < max(capacity, 1):
+        raise ValueError(f"rotary_cos has {positions} positions for a capacity of {capacity}")
+
+
+def window(size: Any, capacity: int) -> tuple[int, int]:
+    """Both sides, with -1 for one that is lifted or too wide to matter."""
+    if not isinstance(size, (tuple, list)) or len(size) != 2:
+        raise TypeError(f"window_size is {size!r}; the last W tokens are the pair (W - 1, 0)")
+    left, right = _whole("window_size", size[0]), _whole("window_size", size[1])
+    if left < -1 or right < -1:
+        raise ValueError(f"window_size is {size}; a side is at least 0, or -1 for no limit")
+    return left if left < capacity else -1, right if right < capacity else -1
+
+
+def scoring(q: Tensor, scale: Any, softcap: Any, slopes: Any) -> tuple[float | None, float]:
+    if slopes is not None:
+        shape = (q.shape[0], q.shape[2])
+        by_row = isinstance(slopes, Tensor) and slopes.dim() == 2
+        layout = "(heads,) or (batch, heads)"
+        _tensor("alibi_slopes", slopes, q, torch.float32, layout, shape if by_row else shape[1:])
+    softcap = _finite("softcap", softcap)
+    if softcap < 0:
+        raise ValueError(f"softcap is {softcap}; it must be above 0, or 0 for none")
+    return None if scale is None else _finite("softmax_scale", scale), softcap
+
+
+def splitting(num_splits: Any, pack_gqa: Any) -> int:
+    if pack_gqa is not None and not isinstance(pack_gqa, bool):
+        raise TypeError(f"pack_gqa is {pack_gqa!r}; it must be True, False or None")
+    num_splits = _whole("num_splits", num_splits)
+    if not 0 <= num_splits <= MOST_SPLITS:
+        raise ValueError(f"num_splits is {num_splits}; it must be 1 to {MOST_SPLITS}, or 0 to choose")
+    return num_splits
+
+
+def _tensor(name: str, x: Any, q: Tensor, dtype: Any, layout: str, shape: Any) -> None:
+    """`shape` has None for any size."""
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
+    if dtype is not None and x.dtype != dtype:
+        raise TypeError(f"{name} is {x.dtype}; it must be {dtype}")
+    if x.device != q.device:
+        raise ValueError(f"{name} is on {x.device}, and q is on {q.device}")
+    fits = x.dim() == len(shape)
+    for size, wanted in zip(x.shape, shape, strict=False):
+        fits = fits and (wanted is None or size == wanted)
+    if not fits:
+        sizes = ", ".join("any" if size is None else str(size) for size in shape)
+        raise ValueError(f"{name} has shape {tuple(x.shape)}; it must be {layout}, here ({sizes})")
+
+
+def _whole(name: str, value: Any) -> int:
+    if type(value) is int or isinstance(value, torch.SymInt):
+        return value  # type: ignore[return-value]
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} takes whole numbers, not {type(value).__name__}")
+    return int(value)
+
+
+def _finite(name: str, value: Any) -> float:
+    if not isinstance(value, (float, Real)):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    if not -math.inf < value < math.inf:
+        raise ValueError(f"{name} is {value}; it must be finite")
+    return float(value)

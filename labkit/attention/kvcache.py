@@ -1,0 +1,89 @@
+"""FlashAttention's decode call (Dao 2023, arXiv:2307.08691), on labkit's split-KV kernels."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import checks, operators
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: Tensor | int | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+    *,
+    page_table: Tensor | None = None,
+    pack_gqa: bool | None = None,
+    check_bounds: bool = False,
+) -> Any:
+    """Attend from `q` (B, Sq, Hq, D) to caches (rows, C, Hkv, D), after appending `k` and `v`.
+
+    Returns the result (B, Sq, Hq, D), and with `return_softmax_lse` also the natural log-sum-exp
+    (B, Hq, Sq). There is no backward pass.
+
+    `cache_seqlens` is each row's length before the append, left padding included, and is not
+    incremented. The last query lines up with the last key. With `block_table`, also called
+    `page_table`, the caches are (pages, page size, Hkv, D). `num_splits` (0 chooses) and `pack_gqa`
+    change the speed and the rounding only.
+
+    Lengths, indices and pages in tensors are not read back, and a wrong one never reaches outside
+    the caches. `check_bounds=True` reads them back first, and names a row that is out of range.
+    """
+    if page_table is not None and block_table is not None:
+        raise ValueError("page_table and block_table are two names for one argument; give one")
+    table_name = "block_table" if page_table is None else "page_table"
+    table = block_table if page_table is None else page_table
+    checks.caches(q, k_cache, v_cache)
+    capacity = checks.addressing(q, k_cache, cache_batch_idx, cache_leftpad, table, table_name)
+    new_tokens = checks.new_tokens(q, k_cache, k, v, cache_seqlens, capacity)
+    lengths, extra = checks.lengths(q, cache_seqlens, new_tokens, capacity)
+    checks.rotary(q, k, rotary_cos, rotary_sin, capacity)
+    left, right = checks.window(window_size, capacity)
+    scale, softcap = checks.scoring(q, softmax_scale, softcap, alibi_slopes)
+    num_splits = checks.splitting(num_splits, pack_gqa)
+    if k is None and v is not None:
+        _ignored("v", "k")
+    if rotary_cos is None and rotary_sin is not None:
+        _ignored("rotary_sin", "rotary_cos")
+
+    cache = (k_cache, v_cache, lengths, extra, cache_batch_idx, cache_leftpad, table)
+    right = 0 if causal else right
+    traced = torch.compiler.is_compiling()  # eager calls skip the dispatcher, which is slow
+    with torch.no_grad():
+        if k is not None and v is not None:
+            append = operators.append_operator if traced else operators.append
+            rotary = (rotary_cos, rotary_sin, bool(rotary_interleaved), left >= 0 or right >= 0)
+            turned = append(q, *cache, k, v, *rotary, bool(check_bounds))
+            q = q if rotary_cos is None else turned
+        attend = operators.attend_operator if traced else operators.attend
+        results = attend(
+            q, *cache, scale, softcap, alibi_slopes, left, right, num_splits, pack_gqa,
+            bool(return_softmax_lse), bool(check_bounds) and k is None,
+        )  # fmt: skip
+    return (results[0], results[1]) if return_softmax_lse else results[0]
+
+
+def _ignored(name: str, partner: str) -> None:
+    if not torch.compiler.is_compiling():
+        warnings.warn(f"{name} is ignored without {partner}, as in FlashAttention", stacklevel=3)

@@ -1,0 +1,86 @@
+"""Launch the kernels for checked operands. Nothing here waits for the device or keeps memory."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .append import append_kernel
+from .attend import attend_kernel
+from .combine import combine_kernel
+from .operands import Cache, Rotary, Scoring
+from .plans import Plan, ceil_div, power_of_two
+
+_APPEND_HEADS = 8
+EARLY = 0
+
+
+def start(kernel: Any, grid: tuple[int, int, int], *args: Any, **options: Any) -> None:
+    kernel[grid](*args, **options)
+
+
+def attend(
+    q: Tensor, cache: Cache, scoring: Scoring, plan: Plan, with_lse: bool, dependent: bool
+) -> tuple[Tensor, Tensor | None]:
+    batch, queries, heads, dim = q.shape
+    k, v, table, slopes, tile = cache.k, cache.v, cache.table, scoring.slopes, plan.tile
+    block_d = power_of_two(dim, 16)
+    block_b = power_of_two(batch, 32) if plan.balanced else 0
+    out = q.new_empty(q.shape)
+    lse = q.new_empty((batch, heads, queries), dtype=torch.float32) if with_lse else None
+    workspace = None
+    if plan.workers > 1:
+        slots = plan.workers + batch - 1 if plan.balanced else plan.workers * batch
+        workspace = q.new_empty(slots * queries * heads * (block_d + 8), dtype=torch.float32)
+
+    (k_row, k_token, k_head, _), (v_row, v_token, v_head, _) = k.stride(), v.stride()
+    strides = (*q.stride()[:3], k_row, k_head, v_row, v_head)
+    align = 1 if any(stride % 8 for stride in strides) else 8
+    indices = (cache.lengths, cache.rows, cache.leftpad)
+    sizes = (cache.extra, cache.capacity, k.shape[0], batch, queries, plan.workers, scoring.left)
+    lanes = heads // plan.pack * ceil_div(queries * plan.pack, tile.m)
+    start(
+        attend_kernel, (lanes, plan.workers, 1 if plan.balanced else batch),
+        q, k, v, out, lse, workspace, *indices, table, slopes,
+        *sizes, scoring.right, scoring.scale, scoring.softcap or None,
+        *(stride // align for stride in strides), 0 if table is None else table.stride(0),
+        slopes.stride(0) if slopes is not None and slopes.dim() == 2 else 0,
+        k_token, v_token, align, *((0, 0, 0) if table is None else (k.shape[1], k_row, v_row)),
+        heads, heads // k.shape[2], plan.pack, dim, tile.m, tile.n, block_d, block_b,
+        tile.stream_q, dependent, EARLY,
+        num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=False, launch_pdl=dependent,
+    )  # fmt: skip
+    if workspace is not None:
+        merge = plan.merge
+        start(
+            combine_kernel,
+            (ceil_div(queries * heads, merge.results), ceil_div(dim, merge.channels), batch),
+            out, lse, workspace, *indices, *sizes, heads, dim, tile.n, block_d, block_b,
+            merge.results, merge.spans, merge.channels, dependent, EARLY,
+            num_warps=merge.warps, num_stages=1, maxnreg=128, launch_pdl=dependent,
+        )  # fmt: skip
+    return out, lse
+
+
+def append(
+    q: Tensor, cache: Cache, k: Tensor, v: Tensor, rotary: Rotary | None, dependent: bool
+) -> Tensor:
+    """Store `k` and `v` in each row's last live slots, and return the queries to attend with."""
+    batch, queries, heads, dim = q.shape
+    new_tokens, kv_heads, table = k.shape[1], k.shape[2], cache.table
+    turned = q if rotary is None else q.new_empty(q.shape)
+    cos, sin, interleaved, advancing = rotary or (None, None, False, False)
+    positions, half = (0, 0) if cos is None else cos.shape
+    tokens, widest = (max(queries, new_tokens), heads) if rotary else (new_tokens, kv_heads)
+    start(
+        append_kernel, (tokens, ceil_div(widest, _APPEND_HEADS), batch),
+        q, cache.k, cache.v, k, v, turned, cos, sin, cache.lengths, cache.rows, cache.leftpad, table,
+        cache.extra, cache.capacity, cache.k.shape[0], queries, new_tokens, positions,
+        int(advancing), *(n for x in (q, cache.k, cache.v, k, v) for n in x.stride()[:3]),
+        0 if table is None else table.stride(0), 0 if table is None else cache.k.shape[1],
+        heads, kv_heads, dim, half, interleaved, _APPEND_HEADS, power_of_two(dim), dependent,
+        enable_fp_fusion=False, launch_pdl=dependent,
+    )  # fmt: skip
+    return turned

@@ -1,0 +1,46 @@
+"""The checked arguments that the kernels and the torch path share."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+UNLIMITED = 2**29  # a window side that hides nothing; capacities and query counts stay below it
+
+
+class Cache(NamedTuple):
+    """Row b's live slots are `leftpad[b] <= j < lengths[b] + extra`, in cache row `rows[b]`.
+
+    A row with any of these out of range is empty, and takes no append. A page that is out of range
+    reads as zeros, and takes no append either.
+    """
+
+    k: Tensor  # (cache rows, C, Hkv, D), or (pages, page size, Hkv, D) with a table
+    v: Tensor
+    lengths: Tensor | None  # (B,); zeros if absent
+    extra: int  # the new tokens, plus a length that all rows share
+    rows: Tensor | None  # (B,)
+    leftpad: Tensor | None  # (B,)
+    table: Tensor | None  # (B, pages a row)
+
+    @property
+    def capacity(self) -> int:
+        return self.k.shape[1] * (1 if self.table is None else self.table.shape[1])
+
+
+class Scoring(NamedTuple):
+    """The query at slot x sees the live keys from `x - left` to `x + right`."""
+
+    scale: float
+    softcap: float  # 0 for none
+    slopes: Tensor | None  # (Hq,) or (B, Hq)
+    left: int
+    right: int
+
+
+class Rotary(NamedTuple):
+    cos: Tensor  # (positions, R / 2)
+    sin: Tensor
+    interleaved: bool
+    advancing: bool  # query i is at position L + i, and not at L

@@ -1,0 +1,131 @@
+"""Inputs for the attention tests, and a dense float64 oracle that shares no code with labkit."""
+
+import math
+
+import pytest
+import torch
+from support import CPU, KERNEL_DEVICE
+
+from labkit.attention import flash_attn_with_kvcache, operators
+from labkit.kernels.split_kv.plans import Machine
+
+INF = math.inf
+
+
+def use_path(path, monkeypatch):
+    if path == "kernel":
+        pytest.importorskip("triton")
+        if KERNEL_DEVICE == CPU:
+            monkeypatch.setattr(operators, "machine_of", lambda device: Machine(6, False))
+
+
+def ints(*values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def ramp(batch=1, queries=1, heads=1, kv_heads=1, dim=64, capacity=512, dtype=torch.float16):
+    """q = 0, K = 1 and V = slot + 1, so that a result is the mean of the visible slots, plus 1."""
+    k = torch.ones(batch, capacity, kv_heads, dim, dtype=dtype)
+    v = (k * torch.arange(1, capacity + 1).view(-1, 1, 1)).to(dtype)
+    return torch.zeros(batch, queries, heads, dim, dtype=dtype), k, v
+
+
+def normal(batch=1, queries=1, heads=1, kv_heads=1, dim=64, capacity=512, dtype=torch.float16):
+    caches = torch.randn(2, batch, capacity, kv_heads, dim).to(dtype)
+    return torch.randn(batch, queries, heads, dim).to(dtype), *caches
+
+
+def assert_values(out, expected):
+    """Every channel is within one unit in the last place; zeros are exact."""
+    expected = torch.tensor(expected, dtype=torch.float64).view(-1, 1)
+    ulp = torch.finfo(out.dtype).eps * 2 ** expected.abs().log2().floor()
+    found = out.double().reshape(len(expected), -1)
+    assert ((found - expected).abs() <= ulp).all(), found[:, 0]
+
+
+def assert_lse(lse, expected):
+    assert lse.dtype == torch.float32
+    expected = torch.as_tensor(expected, dtype=torch.float64).flatten()
+    torch.testing.assert_close(lse.double().flatten(), expected, atol=1e-3, rtol=1e-6)
+
+
+def rotated(x, position, cos, sin, interleaved):
+    """x [heads, D] at one position, as a product of complex numbers."""
+    half, y = cos.shape[1], x.double().clone()
+    pairs = torch.arange(2 * half).view(half, 2) if interleaved else torch.arange(2 * half).view(2, half).T
+    turn = torch.complex(cos[position].double(), sin[position].double())
+    y[:, pairs] = torch.view_as_real(torch.view_as_complex(y[:, pairs].contiguous()) * turn)
+    return y.to(x.dtype)
+
+
+def oracle(q, k_cache, v_cache, precision=torch.float64, **given):
+    """(out, lse, k_cache, v_cache) after the call, with the arithmetic in `precision`."""
+    get = given.get
+    (batch, queries, heads, dim), k_cache, v_cache = q.shape, k_cache.clone(), v_cache.clone()
+    table = get("block_table", get("page_table"))
+    size = k_cache.shape[1]
+    capacity = size if table is None else size * table.shape[1]
+    left, right = (-1 if side >= capacity else side for side in get("window_size", (-1, -1)))
+    right = 0 if get("causal") else right
+    turning = get("rotary_cos"), get("rotary_sin"), get("rotary_interleaved", True)
+    out, lse = torch.zeros_like(q, dtype=precision), torch.full((batch, heads, queries), INF)
+
+    def of_row(name, b, default):
+        value = get(name, default)
+        return int(value[b]) if torch.is_tensor(value) else default if value is None else value
+
+    for b in range(batch):
+        slots = torch.arange(capacity)
+        if table is None:
+            rows, within = torch.full_like(slots, of_row("cache_batch_idx", b, b)), slots
+        else:
+            rows, within = table[b, slots // size].long(), slots % size
+        end = length = of_row("cache_seqlens", b, capacity)
+        query = q[b].clone()
+        for key, value in zip(get("k")[b], get("v")[b], strict=True) if "k" in given else ():
+            k_cache[rows[end], within[end]] = key if turning[0] is None else rotated(key, end, *turning)
+            v_cache[rows[end], within[end]] = value
+            end += 1
+        for i in range(queries if turning[0] is not None else 0):
+            query[i] = rotated(q[b, i], length + i * (left >= 0 or right >= 0), *turning)
+        j = slots[of_row("cache_leftpad", b, 0) : end]
+        keys, values = (
+            cache[rows[j], within[j]].repeat_interleave(heads // cache.shape[2], 1).to(precision)
+            for cache in (k_cache, v_cache)
+        )
+        s = torch.einsum("ihd,jhd->hij", query.to(precision), keys * get("softmax_scale", dim**-0.5))
+        if cap := get("softcap"):
+            s = cap * (s / cap).tanh()
+        x = torch.arange(end - queries, end)[:, None]
+        if "alibi_slopes" in given:
+            s = s - (get("alibi_slopes").expand(batch, -1)[b, :, None, None] * (x - j).abs()).to(s)
+        visible = ((j >= x - left) | (left < 0)) & ((j <= x + right) | (right < 0))
+        s, some = s.masked_fill(~visible, -INF), visible.any(1)
+        out[b, some] = torch.einsum("hij,jhd->ihd", s[:, some].softmax(-1), values)
+        lse[b][:, some] = s[:, some].logsumexp(-1).float()
+    return out, lse, k_cache, v_cache
+
+
+def check_call(q, k_cache, v_cache, call=flash_attn_with_kvcache, **given):
+    """FlashAttention's rule: at most 3 times (5 with ALiBi) the error of plain low precision."""
+    exact, lse, k_after, v_after = oracle(q, k_cache, v_cache, **given)
+    low = oracle(q, k_cache, v_cache, q.dtype, **given)[0]
+    rounded = exact.to(q.dtype).double()
+    # With a handful of results, plain low precision can be exact by chance: allow one rounding.
+    plain = max((low - rounded).abs().max(), torch.finfo(q.dtype).eps * exact.abs().max() / 3)
+    limit = (5 if "alibi_slopes" in given else 3) * plain + 1e-5
+    assert exact.abs().max() > 2 * limit or not exact.any(), "zeros would pass"
+    inputs = {name: x.clone() for name, x in {"q": q, **given}.items() if torch.is_tensor(x)}
+
+    out, found = call(q, k_cache, v_cache, **given, return_softmax_lse=True)
+    assert (out.shape, out.dtype, found.shape) == (q.shape, q.dtype, lse.shape)
+    assert (out - rounded).abs().max() <= limit
+    assert not out.transpose(1, 2)[lse == INF].any()
+    last_place = torch.finfo(q.dtype).eps * ("rotary_cos" in given)  # rounding the turned q and k
+    torch.testing.assert_close(found, lse, atol=1e-3 + 2 * last_place, rtol=1e-6)
+    close = {"equal_nan": True, "atol": last_place / 8}
+    torch.testing.assert_close(k_cache, k_after, rtol=last_place, **close)
+    torch.testing.assert_close(v_cache, v_after, rtol=0, atol=0, equal_nan=True)
+    for name, before in inputs.items():
+        assert torch.equal({"q": q, **given}[name], before), f"{name} changed"
+    return out
