@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+import math
 
 import torch
 from torch import Tensor
 
+from ..launcher import launch
 from .append import append_kernel
 from .attend import attend_kernel
 from .combine import combine_kernel
@@ -14,11 +15,7 @@ from .operands import Cache, Rotary, Scoring
 from .plans import Plan, ceil_div, power_of_two
 
 _APPEND_HEADS = 8
-EARLY = 0
-
-
-def start(kernel: Any, grid: tuple[int, int, int], *args: Any, **options: Any) -> None:
-    kernel[grid](*args, **options)
+_SHORTEST_RUN = 16  # of slots, below which one lookup for each slot is cheaper
 
 
 def attend(
@@ -37,28 +34,31 @@ def attend(
 
     (k_row, k_token, k_head, _), (v_row, v_token, v_head, _) = k.stride(), v.stride()
     strides = (*q.stride()[:3], k_row, k_head, v_row, v_head)
-    align = 1 if any(stride % 8 for stride in strides) else 8
+    align = 1 if math.gcd(*strides, k_token, v_token) % 8 else 8  # 16 bytes, for wide loads
+    paging = (0, 0, 0, 1)
+    if table is not None:
+        run = math.gcd(k.shape[1], tile.n)
+        paging = (k_row, v_row, k.shape[1], run if run >= _SHORTEST_RUN else 1)
     indices = (cache.lengths, cache.rows, cache.leftpad)
     sizes = (cache.extra, cache.capacity, k.shape[0], batch, queries, plan.workers, scoring.left)
     lanes = heads // plan.pack * ceil_div(queries * plan.pack, tile.m)
-    start(
+    launch(
         attend_kernel, (lanes, plan.workers, 1 if plan.balanced else batch),
-        q, k, v, out, lse, workspace, *indices, table, slopes,
-        *sizes, scoring.right, scoring.scale, scoring.softcap or None,
-        *(stride // align for stride in strides), 0 if table is None else table.stride(0),
-        slopes.stride(0) if slopes is not None and slopes.dim() == 2 else 0,
-        k_token, v_token, align, *((0, 0, 0) if table is None else (k.shape[1], k_row, v_row)),
-        heads, heads // k.shape[2], plan.pack, dim, tile.m, tile.n, block_d, block_b,
-        tile.stream_q, dependent, EARLY,
-        num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=False, launch_pdl=dependent,
+        (q, k, v, out, lse, workspace, *indices, table, slopes),
+        (*sizes, scoring.right, ceil_div(2**32, plan.workers), scoring.scale, scoring.softcap,
+         _row_stride(table), _row_stride(slopes), *[stride // align for stride in strides]),
+        (align, k_token, v_token, *paging, heads, heads // k.shape[2], plan.pack, dim,
+         tile.m, tile.n, block_d, block_b, scoring.softcap > 0, plan.woven, tile.stream_q, dependent),
+        per_sm=plan.per_sm, num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=False,
+        launch_pdl=dependent,
     )  # fmt: skip
     if workspace is not None:
         merge = plan.merge
-        start(
+        launch(
             combine_kernel,
             (ceil_div(queries * heads, merge.results), ceil_div(dim, merge.channels), batch),
-            out, lse, workspace, *indices, *sizes, heads, dim, tile.n, block_d, block_b,
-            merge.results, merge.spans, merge.channels, dependent, EARLY,
+            (out, lse, workspace, *indices), sizes,
+            (heads, dim, tile.n, block_d, block_b, *merge[:3], dependent),
             num_warps=merge.warps, num_stages=1, maxnreg=128, launch_pdl=dependent,
         )  # fmt: skip
     return out, lse
@@ -74,13 +74,18 @@ def append(
     cos, sin, interleaved, advancing = rotary or (None, None, False, False)
     positions, half = (0, 0) if cos is None else cos.shape
     tokens, widest = (max(queries, new_tokens), heads) if rotary else (new_tokens, kv_heads)
-    start(
+    strides = [n for x in (q, cache.k, cache.v, k, v) for n in x.stride()[:3]]
+    launch(
         append_kernel, (tokens, ceil_div(widest, _APPEND_HEADS), batch),
-        q, cache.k, cache.v, k, v, turned, cos, sin, cache.lengths, cache.rows, cache.leftpad, table,
-        cache.extra, cache.capacity, cache.k.shape[0], queries, new_tokens, positions,
-        int(advancing), *(n for x in (q, cache.k, cache.v, k, v) for n in x.stride()[:3]),
-        0 if table is None else table.stride(0), 0 if table is None else cache.k.shape[1],
-        heads, kv_heads, dim, half, interleaved, _APPEND_HEADS, power_of_two(dim), dependent,
+        (q, cache.k, cache.v, k, v, turned, cos, sin, cache.lengths, cache.rows, cache.leftpad, table),
+        (cache.extra, cache.capacity, cache.k.shape[0], queries, new_tokens, positions,
+         int(advancing), *strides, _row_stride(table)),
+        (0 if table is None else cache.k.shape[1], heads, kv_heads, dim, half, interleaved,
+         _APPEND_HEADS, power_of_two(dim), dependent),
         enable_fp_fusion=False, launch_pdl=dependent,
     )  # fmt: skip
     return turned
+
+
+def _row_stride(x: Tensor | None) -> int:
+    return x.stride(0) if x is not None and x.dim() == 2 else 0

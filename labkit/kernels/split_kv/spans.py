@@ -1,13 +1,12 @@
 """Which keys a row has, and which worker reads them. The kernels must agree on both.
 
-A *block* is BLOCK_N keys. In the balanced schedule, the blocks of all rows are laid end to end and
-each worker takes an equal stretch, so a long row is shared by many and short rows share one.
+A *block* is BLOCK_N keys. In the fixed schedule, every row has workers of its own. In the balanced
+one, the blocks of all rows are laid end to end and each worker takes an equal stretch, so a long
+row is shared by many and short rows share one.
 """
 
 import triton
 import triton.language as tl
-
-COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)  # the interpreter runs no PTX
 
 
 @triton.jit
@@ -45,12 +44,39 @@ def blocks_by_row(
 
 
 @triton.jit
-def stretch_start(worker, workers, total):
-    """The first block of a worker. With fewer blocks than workers, the last workers get none."""
-    busy = tl.minimum(workers, total)
-    return tl.minimum(worker, busy) * total // busy
+def fixed_span(worker, share, blocks, WOVEN: tl.constexpr):
+    """A worker's first block and end. `share` is 2**32 / workers, rounded up, to spare a division.
+
+    Woven, the workers take the blocks in turn, and each runs to the end.
+    """
+    if WOVEN:
+        begin, finish = worker, blocks
+    else:
+        reached = worker.to(tl.int64) * share
+        begin = (reached * blocks >> 32).to(tl.int32)
+        finish = ((reached + share) * blocks >> 32).to(tl.int32)
+    return begin, finish
 
 
 @triton.jit
-def worker_of(block, workers, total):
-    return ((block + 1) * tl.minimum(workers, total) - 1) // total
+def stretch_of(worker, workers, counts):
+    """Its first block and end, its first row, how many rows it touches, and the blocks before them.
+
+    With fewer blocks than workers, the last workers touch none.
+    """
+    ends, total = tl.cumsum(counts, 0), tl.sum(counts)
+    busy = tl.minimum(workers, total)
+    start, stop = worker * total // busy, (worker + 1) * total // busy
+    passed = ends <= start
+    touched = tl.sum(((ends > start) & (ends - counts < stop) & (counts > 0)).to(tl.int32))
+    return start, stop, tl.sum(passed.to(tl.int32)), touched, tl.sum(tl.where(passed, counts, 0))
+
+
+@triton.jit
+def workers_of(b, workers, counts, BLOCK_B: tl.constexpr):
+    """The first worker whose stretch touches row `b`, and how many do."""
+    every, total = tl.arange(0, BLOCK_B), tl.sum(counts)
+    busy = tl.minimum(workers, total)
+    first = ((tl.sum(tl.where(every < b, counts, 0)) + 1) * busy - 1) // total
+    last = (tl.sum(tl.where(every <= b, counts, 0)) * busy - 1) // total
+    return first, last - first + 1
