@@ -1,6 +1,7 @@
 """Inputs for the attention tests, and a dense float64 oracle that shares no code with labkit."""
 
 import math
+import random
 
 import pytest
 import torch
@@ -52,7 +53,11 @@ def assert_lse(lse, expected):
 def rotated(x, position, cos, sin, interleaved):
     """x [heads, D] at one position, as a product of complex numbers."""
     half, y = cos.shape[1], x.double().clone()
-    pairs = torch.arange(2 * half).view(half, 2) if interleaved else torch.arange(2 * half).view(2, half).T
+    pairs = (
+        torch.arange(2 * half).view(half, 2)
+        if interleaved
+        else torch.arange(2 * half).view(2, half).T
+    )
     turn = torch.complex(cos[position].double(), sin[position].double())
     y[:, pairs] = torch.view_as_real(torch.view_as_complex(y[:, pairs].contiguous()) * turn)
     return y.to(x.dtype)
@@ -83,7 +88,9 @@ def oracle(q, k_cache, v_cache, precision=torch.float64, **given):
         end = length = of_row("cache_seqlens", b, capacity)
         query = q[b].clone()
         for key, value in zip(get("k")[b], get("v")[b], strict=True) if "k" in given else ():
-            k_cache[rows[end], within[end]] = key if turning[0] is None else rotated(key, end, *turning)
+            k_cache[rows[end], within[end]] = (
+                key if turning[0] is None else rotated(key, end, *turning)
+            )
             v_cache[rows[end], within[end]] = value
             end += 1
         for i in range(queries if turning[0] is not None else 0):
@@ -93,7 +100,9 @@ def oracle(q, k_cache, v_cache, precision=torch.float64, **given):
             cache[rows[j], within[j]].repeat_interleave(heads // cache.shape[2], 1).to(precision)
             for cache in (k_cache, v_cache)
         )
-        s = torch.einsum("ihd,jhd->hij", query.to(precision), keys * get("softmax_scale", dim**-0.5))
+        s = torch.einsum(
+            "ihd,jhd->hij", query.to(precision), keys * get("softmax_scale", dim**-0.5)
+        )
         if cap := get("softcap"):
             s = cap * (s / cap).tanh()
         x = torch.arange(end - queries, end)[:, None]
@@ -129,3 +138,67 @@ def check_call(q, k_cache, v_cache, call=flash_attn_with_kvcache, **given):
     for name, before in inputs.items():
         assert torch.equal({"q": q, **given}[name], before), f"{name} changed"
     return out
+
+
+def random_call(seed):
+    """Dead slots hold NaN."""
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    pick, maybe = rng.choice, lambda share=0.35: rng.random() < share
+    batch, queries, kv_heads = pick([1, 2, 3, 5]), pick([1, 1, 2, 5, 19]), pick([1, 2])
+    heads, dim = kv_heads * pick([1, 2, 3, 8]), pick([8, 16, 40, 59, 64, 128, 160, 256])
+    dtype, paged, new = (
+        pick([torch.float16, torch.bfloat16]),
+        maybe(),
+        maybe(0.5) * pick([1, queries, 3]),
+    )
+    size = pick([1, 7, 16, 256]) if paged else pick([24, 130, 400])
+    pages = -(-pick([24, 300]) // size) if paged else 1
+    capacity, rows = size * pages, batch * pages + 2
+    q, k, v = normal(rows, queries, heads, kv_heads, dim, size, dtype)
+    q = q[:batch]
+    given = {"num_splits": pick([0, 0, 1, 2, 5]), "pack_gqa": pick([None, True, False])}
+    given["causal"] = maybe(0.5)
+
+    longest = capacity - max(new, queries)
+    lengths = [pick([0, 1, longest, rng.randint(0, longest), rng.randint(0, longest)]) for _ in q]
+    if maybe(0.2):
+        lengths = lengths[:1] * batch
+        given["cache_seqlens"] = lengths[0]
+    else:
+        given["cache_seqlens"] = ints(*lengths)
+    table, pads = torch.randperm(rows)[: batch * pages].int().view(batch, pages), [0] * batch
+    if paged:
+        given[pick(["block_table", "page_table"])] = table
+    elif maybe(0.5):
+        given["cache_batch_idx"] = table[:, 0]
+    else:
+        table = torch.arange(batch)[:, None]
+    if not paged and maybe():
+        pads = [rng.randint(0, length) for length in lengths]
+        given["cache_leftpad"] = ints(*pads)
+    dead = torch.ones(rows, size, dtype=torch.bool)
+    for b in range(batch):
+        slots = torch.arange(pads[b], lengths[b])
+        dead[table[b, slots // size], slots % size] = False
+    k[dead] = v[dead] = math.nan
+
+    if new:
+        given["k"], given["v"] = torch.randn(2, batch, new, kv_heads, dim).to(dtype)
+        if dim >= 16 and maybe(0.7):
+            angles = 6.3 * torch.rand(capacity, 8 * rng.randint(1, dim // 16))
+            given |= {"rotary_cos": angles.cos().to(dtype), "rotary_sin": angles.sin().to(dtype)}
+            given["rotary_interleaved"] = maybe(0.5)
+    if maybe():
+        given["window_size"] = (pick([-1, 0, 9, 100, capacity]), pick([-1, 0, 2, capacity]))
+    if maybe():
+        given["softcap"] = pick([1.5, 30])
+    if maybe():
+        given["softmax_scale"] = pick([0.05, 0, -0.1])
+    if maybe():
+        given["alibi_slopes"] = 0.3 * torch.rand(pick([(heads,), (batch, heads)]))
+    if maybe():
+        k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (k, v))
+    if maybe(0.2):
+        q = q.mT.contiguous().mT
+    return (q, k, v), given

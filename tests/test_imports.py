@@ -11,6 +11,7 @@ MAY_IMPORT = {
     "hardware": set(),
     "results": set(),
     "hrm": {"kernels", "hardware"},
+    "attention": {"kernels", "hardware"},
     "bench": {"hardware", "kernels", "results"},
     "report": {"results"},
 }
@@ -47,5 +48,6 @@ def test_importing_does_not_load(modules, absent):
 
 def test_the_study_imports_without_triton():
     modules = "labkit.hrm, labkit.bench, labkit.study.study, labkit.study.hrm_hit_rate"
+    modules += ", labkit.attention, labkit.study.decode_peers"
     done = python("-c", f"import sys; sys.modules['triton'] = None; import {modules}")
     assert done.returncode == 0, done.stderr

@@ -132,7 +132,9 @@ def splitting(num_splits: Any, pack_gqa: Any) -> int:
         raise TypeError(f"pack_gqa is {pack_gqa!r}; it must be True, False or None")
     num_splits = _whole("num_splits", num_splits)
     if not 0 <= num_splits <= MOST_SPLITS:
-        raise ValueError(f"num_splits is {num_splits}; it must be 1 to {MOST_SPLITS}, or 0 to choose")
+        raise ValueError(
+            f"num_splits is {num_splits}; it must be 1 to {MOST_SPLITS}, or 0 to choose"
+        )
     return num_splits
 
 
@@ -163,6 +165,6 @@ def _whole(name: str, value: Any) -> int:
 def _finite(name: str, value: Any) -> float:
     if not isinstance(value, (float, Real)):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-    if not -math.inf < value < math.inf:
+    if not -math.inf < float(value) < math.inf:
         raise ValueError(f"{name} is {value}; it must be finite")
     return float(value)

@@ -28,8 +28,9 @@ def machine_of(device: torch.device) -> plans.Machine | None:
 
 def shape_of(q: Tensor, cache: Cache, left: int) -> plans.Shape:
     batch, queries, heads, dim = q.shape
-    keys = min(cache.extra if cache.lengths is None else cache.capacity, left + queries)
-    ragged = cache.lengths is not None or cache.leftpad is not None
+    keys = min(cache.capacity, left + queries)
+    keys += -keys % 32  # no block is smaller, and growing lengths then share their plans
+    ragged = batch > 1 and (cache.lengths is not None or cache.leftpad is not None)
     paged = cache.table is not None
     return plans.Shape(batch, queries, heads, cache.k.shape[2], dim, keys, ragged, paged)
 

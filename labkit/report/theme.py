@@ -48,6 +48,15 @@ _KNOWN = ("tiered", "compiled", "cuda_graph", "bf16_weights", "fused", "dependen
 _KNOWN += ("l2_bound", "eager")  # type: ignore[assignment]
 _STYLES = dict(zip(_KNOWN, map(Style, _COLORS, _MARKERS), strict=True))
 _STYLES |= {"sram": Style("#009E73", "o"), "dram": Style("#999999", "s")}
+_ATTENTION = ("labkit", "sdpa_flash", "sdpa_cudnn", "cudnn_unmasked", "labkit_lengths")
+_ATTENTION += ("flash_attn", "flash_attn_3", "flashinfer")  # type: ignore[assignment]
+_STYLES |= dict(zip(_ATTENTION, map(Style, _COLORS, _MARKERS), strict=True))
+_STYLES |= {
+    "fa2_heuristic": Style("#D55E00", "P"),
+    "fa3_heuristic": Style("#009E73", "X"),
+    "one_split": Style("#999999", "v"),
+    "best": Style("#000000", "*"),
+}
 
 
 def style_of(variant: str) -> Style:

@@ -162,7 +162,9 @@ def test_pages_are_followed_in_every_split(num_splits):
 def test_the_capacity_does_not_matter(num_splits):
     q, k, v = normal(heads=8, kv_heads=2, capacity=8192)
     results = [
-        check_call(q, k[:, :size].clone(), v[:, :size].clone(), cache_seqlens=length, num_splits=num_splits)
+        check_call(
+            q, k[:, :size].clone(), v[:, :size].clone(), cache_seqlens=length, num_splits=num_splits
+        )
         for size, length in [(300, ints(300)), (512, ints(300)), (8192, ints(300)), (300, None)]
     ]
     assert num_splits == 0 or all(torch.equal(out, results[0]) for out in results)

@@ -109,7 +109,7 @@ def attend_kernel(
             values = tl.load(v_at[:, None] + d, live[:, None] & channel, other=0.0)
 
             s = dot(query, tl.trans(keys), None)  # [M, N]
-            if CAPPED:  # noqa: SIM108 - Triton resolves only the statement at compile time
+            if CAPPED:
                 s = tanh(s * (scale / softcap)) * (softcap * LOG2_E)
             else:
                 s *= scale * LOG2_E

@@ -15,6 +15,7 @@ from .operands import Cache, Rotary, Scoring
 from .plans import Plan, ceil_div, power_of_two
 
 _APPEND_HEADS = 8
+_MOST_MERGERS = 512
 _SHORTEST_RUN = 16  # of slots, below which one lookup for each slot is cheaper
 
 
@@ -48,18 +49,22 @@ def attend(
         (*sizes, scoring.right, ceil_div(2**32, plan.workers), scoring.scale, scoring.softcap,
          _row_stride(table), _row_stride(slopes), *[stride // align for stride in strides]),
         (align, k_token, v_token, *paging, heads, heads // k.shape[2], plan.pack, dim,
-         tile.m, tile.n, block_d, block_b, scoring.softcap > 0, plan.woven, tile.stream_q, dependent),
+         tile.m, tile.n, block_d, block_b, scoring.softcap > 0, plan.woven, tile.stream_q,
+         dependent),
         per_sm=plan.per_sm, num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=False,
         launch_pdl=dependent,
     )  # fmt: skip
     if workspace is not None:
         merge = plan.merge
+        across, down = ceil_div(queries * heads, merge.results), ceil_div(dim, merge.channels)
+        if plan.balanced:  # many rows need no merging, and programs that only exit still cost time
+            across = min(across, ceil_div(_MOST_MERGERS, down * batch))
         launch(
-            combine_kernel,
-            (ceil_div(queries * heads, merge.results), ceil_div(dim, merge.channels), batch),
-            (out, lse, workspace, *indices), sizes,
-            (heads, dim, tile.n, block_d, block_b, *merge[:3], dependent),
-            num_warps=merge.warps, num_stages=1, maxnreg=128, launch_pdl=dependent,
+            combine_kernel, (across, down, batch),
+            (out, lse, workspace, *(indices if plan.balanced else [None] * 3)), (*sizes, heads),
+            (dim, tile.n * plan.balanced, block_d, block_b, *merge[:3], dependent),
+            num_warps=merge.warps, num_stages=1, enable_fp_fusion=True, launch_pdl=dependent,
+            maxnreg=128,  # left to aim at 64, ptxas issues the loads one after another
         )  # fmt: skip
     return out, lse
 
@@ -77,7 +82,8 @@ def append(
     strides = [n for x in (q, cache.k, cache.v, k, v) for n in x.stride()[:3]]
     launch(
         append_kernel, (tokens, ceil_div(widest, _APPEND_HEADS), batch),
-        (q, cache.k, cache.v, k, v, turned, cos, sin, cache.lengths, cache.rows, cache.leftpad, table),
+        (q, cache.k, cache.v, k, v, turned, cos, sin,
+         cache.lengths, cache.rows, cache.leftpad, table),
         (cache.extra, cache.capacity, cache.k.shape[0], queries, new_tokens, positions,
          int(advancing), *strides, _row_stride(table)),
         (0 if table is None else cache.k.shape[1], heads, kv_heads, dim, half, interleaved,

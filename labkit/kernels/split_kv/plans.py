@@ -1,8 +1,20 @@
-"""Choose the tiles and the splitting of a call, from what the host knows without synchronising."""
+"""Choose the tiles and the splitting of a call, from what the host knows without synchronising.
+
+The heuristic prices a few candidate plans with `estimate_us`, and takes the cheapest. Its constants
+were fitted to sweeps on an H100; other GPUs use them with their own SM count.
+"""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterator
 from typing import NamedTuple
+
+_BLOCK_ELEMENTS = 8192  # of keys; two such blocks in flight on each SM fill DRAM, and more slow it
+_SHORT_BYTES = 2**28  # up to here, weaving the splits and streaming the queries pay
+_BALANCED_ROWS = 1024  # each program reads every row's length
+_RAGGED_PREMIUM = 1.03  # what even rows may pay, so that uneven ones are shared out too
+_NOMINAL_KEYS = 16384  # one split is planned for this, so that its bits ignore the capacity
 
 
 class Machine(NamedTuple):
@@ -20,13 +32,17 @@ class Shape(NamedTuple):
     ragged: bool  # rows can differ in length, and only the device knows how
     paged: bool
 
+    @property
+    def cache_bytes(self) -> int:
+        return 4 * self.batch * self.keys * self.kv_heads * self.dim
+
 
 class Tile(NamedTuple):
     m: int  # queries
     n: int  # keys
     warps: int
     stages: int
-    stream_q: bool = False
+    stream_q: bool = False  # fetch the queries beside the keys, and not ahead of them
 
 
 class Merge(NamedTuple):
@@ -54,36 +70,88 @@ def power_of_two(n: int, least: int = 1) -> int:
     return max(least, 1 << (n - 1).bit_length())
 
 
-def merge_for(results: int, dim: int, spans: int) -> Merge:
+@functools.lru_cache(4096)
+def plan_for(shape: Shape, machine: Machine, splits: int, packed: bool | None) -> Plan:
+    """`splits` of 0 and `packed` of None choose."""
+    pack = 1 if packed is False else shape.heads // shape.kv_heads
+    priced = shape._replace(keys=_NOMINAL_KEYS) if splits == 1 else shape
+
+    def price(plan: Plan) -> float:
+        premium = _RAGGED_PREMIUM if shape.ragged and not plan.balanced else 1
+        return premium * estimate_us(priced, machine, plan)
+
+    best = min(_candidates(priced, machine, splits, pack), key=price)
+    return _plan(shape, machine, pack, best.tile.m, best.workers, best.balanced)
+
+
+def estimate_us(shape: Shape, machine: Machine, plan: Plan) -> float:
+    """The time for full rows: the busiest SM's or DRAM's, whichever is longer, then the merge."""
+    tile, block_d = plan.tile, power_of_two(shape.dim, 16)
+    blocks, rows, spans = ceil_div(shape.keys, tile.n), 1, plan.workers * shape.batch
+    if plan.balanced:
+        straddling = plan.workers % shape.batch != 0
+        blocks, rows = blocks * shape.batch, ceil_div(shape.batch, plan.workers) + straddling
+        spans = plan.workers + straddling * min(plan.workers, shape.batch)
+    crowd = ceil_div(_programs(shape, plan.pack, tile.m, plan.workers, plan.balanced), machine.sms)
+
+    block_us = 0.2 + tile.n * block_d / _BLOCK_ELEMENTS * (0.5 + 0.0025 * tile.m)
+    row_us = 0.55 + 0.016 * tile.m
+    program_us = rows * row_us + ceil_div(blocks, plan.workers) * block_us
+    overlap = 0 if tile.m * tile.n * block_d >= 128 * _BLOCK_ELEMENTS else 0.5  # if two fit an SM
+    sm_us = program_us * (crowd - overlap * (crowd - 1))
+    dram_us = row_us + shape.cache_bytes / (24_200 * machine.sms) * (1.06 if crowd > 1 else 1)
+    partial_bytes = 4 * block_d * shape.queries * shape.heads * spans * (spans > shape.batch)
+    merge_us = 0.9 * (plan.workers > 1) + 0.65e-6 * partial_bytes
+    schedule_us = plan.balanced * (1.1 + 0.4 * rows + 0.025 * tile.m)
+    return 2.5 + (sm_us**5 + dram_us**5) ** 0.2 + merge_us + schedule_us
+
+
+def _candidates(shape: Shape, machine: Machine, splits: int, pack: int) -> Iterator[Plan]:
+    tallest = 128 if machine.hopper else 64 if shape.dim <= 128 else 32
+    for m in (16, 32, 64, 128):
+        if m > min(tallest, power_of_two(pack * shape.queries, 16)):
+            return
+        lanes, n = _programs(shape, pack, m, 1, True), _tile(shape, machine, pack, m).n
+        blocks = max(1, ceil_div(shape.keys, n))
+        filling = max(1, min(machine.sms // (lanes * shape.batch), blocks, 128))
+        for count in [splits] if splits else sorted({min(c, blocks) for c in (1, 2, 3, filling)}):
+            yield _plan(shape, machine, pack, m, count, False)
+        workers = max(2, machine.sms // lanes)
+        in_32_bits = (workers + 1) * shape.batch * blocks < 2**31
+        if not splits and 1 < shape.batch <= _BALANCED_ROWS and in_32_bits:
+            yield _plan(shape, machine, pack, m, workers, True)
+
+
+def _plan(shape: Shape, machine: Machine, pack: int, m: int, workers: int, balanced: bool) -> Plan:
+    spans = max(4, ceil_div(workers, shape.batch)) if balanced else workers
+    merge = _merge(shape, spans)
+    woven = shape.cache_bytes <= _SHORT_BYTES and workers > 1 and not (balanced or shape.paged)
+    # Launched early, programs would crowd onto whichever SMs the kernel ahead leaves first.
+    crowd = ceil_div(_programs(shape, pack, m, workers, balanced), machine.sms)
+    per_sm = crowd if machine.hopper and crowd <= 2 else 0
+    return Plan(pack, _tile(shape, machine, pack, m), workers, balanced, merge, woven, per_sm)
+
+
+def _programs(shape: Shape, pack: int, m: int, workers: int, balanced: bool) -> int:
+    lanes = shape.heads // pack * ceil_div(pack * shape.queries, m)
+    return lanes * workers * (1 if balanced else shape.batch)
+
+
+def _tile(shape: Shape, machine: Machine, pack: int, m: int) -> Tile:
+    block_d = power_of_two(shape.dim, 16)
+    wide = machine.hopper and m == 64 < pack * shape.queries and block_d <= 128
+    n = min(128, _BLOCK_ELEMENTS * (1 + wide) // block_d)
+    ahead = (2 if block_d >= 64 else 3) * (1 + shape.paged)  # the page lookups take half of them
+    stream_q = m < 64 and machine.hopper and shape.cache_bytes <= _SHORT_BYTES
+    return Tile(m, n, 8 if m == 128 else 4, 1 + ahead, stream_q)
+
+
+def _merge(shape: Shape, spans: int) -> Merge:
     """About 256 programs, of as few warps as will do: a sum across warps costs barriers."""
-    block_s, block_d = min(power_of_two(spans, 2), 256), power_of_two(dim, 16)
+    block_s, block_d = min(power_of_two(spans, 2), 128), power_of_two(shape.dim, 16)
+    results = shape.batch * shape.queries * shape.heads
     elements = min(power_of_two(results * block_s * block_d // 256, 512), 4096)
     channels = min(block_d, max(16, elements // block_s))
     block_r = max(1, elements // (block_s * channels))
     warps = min(4, max(1, block_r * block_s * channels // 1024, block_s // 32))
     return Merge(block_r, block_s, channels, warps)
-
-
-def tile_for(shape: Shape, m: int, short: bool, wide: bool = False) -> Tile:
-    block_d = power_of_two(shape.dim, 16)
-    n = min(128, 8192 * (1 + wide) // block_d)
-    ahead = 2 if block_d >= 64 else 3
-    return Tile(m, n, 8 if m == 128 else 4, 1 + ahead * (1 + shape.paged), short and m < 64)
-
-
-def make(shape, machine, pack, m, workers, balanced, wide=False):
-    short = 4 * shape.batch * shape.keys * shape.kv_heads * shape.dim <= 2**28
-    lanes = shape.heads // pack * ceil_div(pack * shape.queries, m)
-    programs = lanes * workers * (1 if balanced else shape.batch)
-    spans = max(4, ceil_div(workers, shape.batch)) if balanced else workers
-    merge = merge_for(shape.batch * shape.queries * shape.heads, shape.dim, spans)
-    woven = short and not balanced and not shape.paged and workers > 1
-    per_sm = ceil_div(programs, machine.sms)
-    return Plan(pack, tile_for(shape, m, short, wide), workers, balanced, merge, woven, per_sm if per_sm < 3 else 0)
-
-
-def plan_for(shape: Shape, machine: Machine, splits: int, packed: bool | None) -> Plan:
-    pack = 1 if packed is False else shape.heads // shape.kv_heads
-    m = min(power_of_two(pack * shape.queries, 16), 64)
-    balanced = not splits and shape.ragged and shape.batch > 1
-    return make(shape, machine, pack, m, splits or 3, balanced)

@@ -18,7 +18,9 @@ _MOST_KEYS, _MOST_SCORES = 4096, 2**24  # at once, so that memory does not grow 
 
 def live_rows(cache: Cache, batch: int) -> Iterator[tuple[int, int, int, int]]:
     """(b, cache row, first live slot, end) for each row whose indices are in range."""
-    lengths, firsts = ([0] * batch if x is None else x.tolist() for x in (cache.lengths, cache.leftpad))
+    lengths, firsts = (
+        [0] * batch if x is None else x.tolist() for x in (cache.lengths, cache.leftpad)
+    )
     rows = range(batch) if cache.rows is None else cache.rows.tolist()
     for b, (length, first, row) in enumerate(zip(lengths, firsts, rows, strict=True)):
         in_cache = cache.rows is None or 0 <= row < len(cache.k)

@@ -21,7 +21,12 @@ def live_slots(b, lengths, rows, leftpad, extra, capacity, cache_rows):
         row = tl.load(rows + b)
         valid = valid & (row >= 0) & (row < cache_rows)
     end = tl.where(valid, length, -extra) + extra
-    return tl.where(valid, row, 0).to(tl.int64), tl.where(valid, tl.minimum(first, end), 0), end, valid
+    return (
+        tl.where(valid, row, 0).to(tl.int64),
+        tl.where(valid, tl.minimum(first, end), 0),
+        end,
+        valid,
+    )
 
 
 @triton.jit

@@ -1,0 +1,61 @@
+"""Compile decode calls for a GPU that need not be here; print each kernel's facts as JSON.
+
+A program of its own, because the test process may have Triton's interpreter switched on.
+"""
+
+import json
+import re
+import sys
+
+import torch
+
+from labkit.attention import flash_attn_with_kvcache, operators
+from labkit.kernels.offline import compiling_for
+from labkit.kernels.split_kv import launch, plans
+
+capability, facts, variants = int(sys.argv[1]), [], set()
+
+
+def compile_only(kernel, grid, tensors, numbers, constants, per_sm=0, **options):
+    with compiling_for(capability):
+        compiled = kernel.warmup(*tensors, *numbers, *constants, grid=grid, **options)
+    variants.add(compiled.hash)
+    ptx = re.sub(r"//.*", "", compiled.asm["ptx"])
+    before, waits, _ = ptx.partition("griddepcontrol.wait")
+    facts.append({
+        "name": compiled.name,
+        "shared": compiled.metadata.shared,
+        "waits": bool(waits),
+        "early": sorted(set(re.findall(r"(?:ld|st|cp\.async\S*)\.global", before))),
+        "wide_loads": bool(re.search(r"cp\.async\.cg\.shared\.global.*0x10", ptx)),
+    })  # fmt: skip
+
+
+def call(batch, queries, dim, capacity, page=0, everything=False, **given):
+    q = torch.empty(batch, queries, 16, dim, dtype=torch.bfloat16)
+    cache = q.new_empty(batch, page or capacity, 2, dim)
+    given.setdefault("cache_seqlens", torch.zeros(batch, dtype=torch.int32))
+    if page:
+        given["page_table"] = torch.zeros(batch, capacity // page, dtype=torch.int32)
+    if everything:
+        given |= dict.fromkeys(["k", "v"], q[:, :, :2])
+        given |= dict.fromkeys(["rotary_cos", "rotary_sin"], q.new_empty(capacity, 16))
+        given |= {"softcap": 30, "alibi_slopes": torch.ones(16), "return_softmax_lse": True}
+    flash_attn_with_kvcache(q, cache, cache, **given)
+
+
+launch.launch = compile_only
+operators.machine_of = lambda device: plans.Machine(132, capability == 90)
+call(1, 1, 72, 4096, everything=True)
+call(32, 16, 128, 2**16, page=16)
+call(32, 16, 256, 2**16, page=5, everything=True)
+call(1, 16, 128, 2**14)
+
+variants.clear()
+recorded = list(facts)
+for length in range(1, 301):
+    call(1, 1, 64, 512, cache_seqlens=length)
+in_one_cache = len(variants)
+for length in range(1, 301):
+    call(1, 1, 64, length, cache_seqlens=None)
+print(json.dumps({"kernels": recorded, "variants": [in_one_cache, len(variants)]}))
