@@ -11,7 +11,7 @@ from ..kernels.split_kv.operands import Cache
 def check_bounds(cache: Cache, batch: int) -> None:
     if cache.k.is_cuda and torch.cuda.is_current_stream_capturing():
         raise RuntimeError("check_bounds reads from the GPU, which a CUDA graph's capture forbids")
-    ends = torch.full((batch,), cache.extra)
+    ends = torch.full((batch,), cache.extra, device="cpu")
     if cache.lengths is not None:
         room = f"a capacity of {cache.capacity} less {cache.extra} new tokens"
         ends += _within("cache_seqlens", cache.lengths, cache.capacity - cache.extra, room)
@@ -21,7 +21,7 @@ def check_bounds(cache: Cache, batch: int) -> None:
         _within("cache_leftpad", cache.leftpad, ends, "the row's length")
     if cache.table is not None:
         table, pages = cache.table.cpu(), len(cache.k)
-        used = torch.arange(table.shape[1]) * cache.k.shape[1] < ends[:, None]
+        used = torch.arange(table.shape[1], device="cpu") * cache.k.shape[1] < ends[:, None]
         for row, entry in (used & ((table < 0) | (table >= pages))).nonzero()[:1].tolist():
             raise IndexError(
                 f"row {row}: entry {entry} of block_table (page_table) is {table[row, entry]}, "

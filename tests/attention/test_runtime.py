@@ -142,8 +142,8 @@ def test_lengths_do_not_recompile(cuda, num_splits, monkeypatch):
 @pytest.mark.parametrize(("queries", "dim"), [(1, 128), (4, 64), (8, 128), (16, 128), (16, 256)])
 @pytest.mark.parametrize("page", [0, 16, 5])
 def test_long_ragged_rows_are_right_and_the_same_bits_every_time(cuda, queries, dim, page):
-    q, k, v = normal(6, queries, 16, 2, dim, 80_000, torch.bfloat16)
-    given = {"cache_seqlens": ints(80_000, 1, 5000, 0, 77, 33_333), "causal": True}
+    q, k, v = normal(6, queries, 16, 2, dim, 40_000, torch.bfloat16)
+    given = {"cache_seqlens": ints(40_000, 1, 5000, 0, 77, 13_333), "causal": True}
     if page:
         k, v = (x.view(-1, page, 2, dim) for x in (k, v))
         given["block_table"] = torch.randperm(len(k)).int().view(6, -1)

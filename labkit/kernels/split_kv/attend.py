@@ -13,9 +13,9 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from .pages import locate
+from .pages import locate, prefetch
 from .softmax import INF, LOG2_E, dot, normalised, rescaled, tanh
-from .spans import blocks_by_row, fixed_span, live_slots, stretch_of, visible_blocks
+from .spans import ROW_BLOCKS, blocks_by_row, fixed_span, live_slots, stretch_of, visible_blocks
 
 _SIZES = ["extra", "capacity", "cache_rows", "batch", "queries", "workers", "left", "right"]
 _STRIDES = ["q_row", "q_token", "q_head", "k_row", "k_head", "v_row", "v_head"]
@@ -48,7 +48,12 @@ def attend_kernel(
     kv_head = (lane * PACK // GROUP).to(tl.int64)
     k += kv_head * k_head * ALIGN
     v += kv_head * v_head * ALIGN
-    if DEPENDENT:  # nothing is read or written before the kernel ahead has finished
+    if DEPENDENT:  # until the kernel ahead has finished, nothing happens but a hint for the indices
+        prefetch(lengths, tl.program_id(2))
+        prefetch(rows, tl.program_id(2))
+        if table is not None and not BLOCK_B:  # where this worker starts, if the row is full
+            guess = worker * share * (capacity // PAGE) >> 32
+            prefetch(table, tl.program_id(2) * table_row + guess)
         gdc_wait()
         gdc_launch_dependents()
 
@@ -69,8 +74,9 @@ def attend_kernel(
         row, first, end, _ = live_slots(b, lengths, rows, leftpad, extra, capacity, cache_rows)
         first, blocks = visible_blocks(first, end, reach, BLOCK_N)
         if BLOCK_B:
+            slot, whole = worker + b, (start <= before) & (stop >= before + ROW_BLOCKS + blocks)
+            before += ROW_BLOCKS
             begin, finish = tl.maximum(start - before, 0), tl.minimum(stop - before, blocks)
-            slot, whole = worker + b, finish - begin == blocks
             before += blocks
         else:
             begin, finish = fixed_span(worker, share, blocks, WOVEN or workspace is None)

@@ -16,7 +16,7 @@ from .plans import Plan, ceil_div, power_of_two
 
 _APPEND_HEADS = 8
 _MOST_MERGERS = 512
-_SHORTEST_RUN = 16  # of slots, below which one lookup for each slot is cheaper
+_MOST_RUNS = 4  # in a block of keys; with more, one page lookup for each slot is cheaper
 
 
 def attend(
@@ -39,7 +39,7 @@ def attend(
     paging = (0, 0, 0, 1)
     if table is not None:
         run = math.gcd(k.shape[1], tile.n)
-        paging = (k_row, v_row, k.shape[1], run if run >= _SHORTEST_RUN else 1)
+        paging = (k_row, v_row, k.shape[1], run if tile.n <= _MOST_RUNS * run else 1)
     indices = (cache.lengths, cache.rows, cache.leftpad)
     sizes = (cache.extra, cache.capacity, k.shape[0], batch, queries, plan.workers, scoring.left)
     lanes = heads // plan.pack * ceil_div(queries * plan.pack, tile.m)

@@ -10,10 +10,11 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+ROW_BLOCKS = 2  # what the balanced schedule charges for starting on a row
 _BLOCK_ELEMENTS = 8192  # of keys; two such blocks in flight on each SM fill DRAM, and more slow it
 _SHORT_BYTES = 2**28  # up to here, weaving the splits and streaming the queries pay
 _BALANCED_ROWS = 1024  # each program reads every row's length
-_RAGGED_PREMIUM = 1.03  # what even rows may pay, so that uneven ones are shared out too
+_RAGGED_PREMIUM = 1.05  # what even rows may pay, so that uneven ones are shared out too
 _NOMINAL_KEYS = 16384  # one split is planned for this, so that its bits ignore the capacity
 
 
@@ -117,7 +118,7 @@ def _candidates(shape: Shape, machine: Machine, splits: int, pack: int) -> Itera
         for count in [splits] if splits else sorted({min(c, blocks) for c in (1, 2, 3, filling)}):
             yield _plan(shape, machine, pack, m, count, False)
         workers = max(2, machine.sms // lanes)
-        in_32_bits = (workers + 1) * shape.batch * blocks < 2**31
+        in_32_bits = (workers + 1) * shape.batch * (blocks + ROW_BLOCKS) < 2**31
         if not splits and 1 < shape.batch <= _BALANCED_ROWS and in_32_bits:
             yield _plan(shape, machine, pack, m, workers, True)
 

@@ -2,11 +2,15 @@
 
 A *block* is BLOCK_N keys. In the fixed schedule, every row has workers of its own. In the balanced
 one, the blocks of all rows are laid end to end and each worker takes an equal stretch, so a long
-row is shared by many and short rows share one.
+row is shared by many and short rows share one. Starting on a row counts as ROW_BLOCKS more.
 """
 
 import triton
 import triton.language as tl
+
+from . import plans
+
+ROW_BLOCKS = tl.constexpr(plans.ROW_BLOCKS)
 
 
 @triton.jit
@@ -31,9 +35,9 @@ def live_slots(b, lengths, rows, leftpad, extra, capacity, cache_rows):
 
 @triton.jit
 def visible_blocks(first, end, reach, BLOCK_N: tl.constexpr):
-    """The first slot within `reach` of the end, and the blocks from there. An empty row has one."""
+    """The first slot within `reach` of the end, and the blocks from there."""
     first = tl.maximum(first, end - reach)
-    return first, tl.maximum(tl.cdiv(end - first, BLOCK_N), 1)
+    return first, tl.cdiv(end - first, BLOCK_N)
 
 
 @triton.jit
@@ -45,7 +49,7 @@ def blocks_by_row(
     every = tl.arange(0, BLOCK_B)
     b = tl.minimum(every, batch - 1)
     _, first, end, _ = live_slots(b, lengths, rows, leftpad, extra, capacity, cache_rows)
-    return tl.where(every < batch, visible_blocks(first, end, reach, BLOCK_N)[1], 0)
+    return tl.where(every < batch, visible_blocks(first, end, reach, BLOCK_N)[1] + ROW_BLOCKS, 0)
 
 
 @triton.jit
