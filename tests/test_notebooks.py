@@ -115,7 +115,12 @@ def test_the_manuals_own_study_runs(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("page", "printed"), [("hrm.md", "torch.Size([4, 81, 11])"), ("measuring.md", "'speedup'")]
+    ("page", "printed"),
+    [
+        ("hrm.md", "torch.Size([4, 81, 11])"),
+        ("measuring.md", "'speedup'"),
+        ("attention.md", "torch.Size([4, 1, 8, 64])"),
+    ],
 )
 def test_the_manuals_examples_run(page, printed, capsys):
     exec(examples(page)[0], {})

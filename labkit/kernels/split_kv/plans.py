@@ -96,6 +96,7 @@ def estimate_us(shape: Shape, machine: Machine, plan: Plan) -> float:
     crowd = ceil_div(_programs(shape, plan.pack, tile.m, plan.workers, plan.balanced), machine.sms)
 
     block_us = 0.2 + tile.n * block_d / _BLOCK_ELEMENTS * (0.5 + 0.0025 * tile.m)
+    block_us *= 1.15 if shape.paged else 1
     row_us = 0.55 + 0.016 * tile.m
     program_us = rows * row_us + ceil_div(blocks, plan.workers) * block_us
     overlap = 0 if tile.m * tile.n * block_d >= 128 * _BLOCK_ELEMENTS else 0.5  # if two fit an SM
