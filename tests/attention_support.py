@@ -7,17 +7,23 @@ import pytest
 import torch
 from support import CPU, KERNEL_DEVICE
 
-from labkit.attention import flash_attn_with_kvcache, operators
-from labkit.kernels.split_kv.plans import Machine
+from labkit.attention import eager, flash_attn_with_kvcache
+from labkit.kernels.split_kv.plans import Machine, plan_for
 
 INF = math.inf
+
+
+def hopper_plan(shape, machine, *choices):
+    """Hopper's tiles, without its dependent launches, which cannot be interpreted."""
+    return plan_for(shape, machine._replace(hopper=True), *choices)
 
 
 def use_path(path, monkeypatch):
     if path == "kernel":
         pytest.importorskip("triton")
         if KERNEL_DEVICE == CPU:
-            monkeypatch.setattr(operators, "machine_of", lambda device: Machine(6, False))
+            monkeypatch.setattr(eager, "machine_of", lambda device: Machine(6, False))
+            monkeypatch.setattr(eager.plans, "plan_for", hopper_plan)
 
 
 def ints(*values):

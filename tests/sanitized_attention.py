@@ -3,7 +3,7 @@
 import torch
 from attention_support import ints, normal, random_call
 
-from labkit.attention import flash_attn_with_kvcache, operators
+from labkit.attention import eager, flash_attn_with_kvcache
 from labkit.kernels.split_kv import plans
 
 
@@ -21,7 +21,7 @@ for seed in range(12):
     attend(*random_call(seed))
 for queries, tile, paged in [(1, (16, 64, 4, 5, True), True), (16, (128, 64, 8, 3), False)]:
     plan = plans.Plan(8, plans.Tile(*tile), 5, True, plans.Merge(2, 4, 128, 1), per_sm=1)
-    operators.plans.plan_for = lambda *_, plan=plan: plan
+    eager.plans.plan_for = lambda *_, plan=plan: plan
     q, k, v = normal(3, queries, 8, 1, 128, 640)
     given = {"cache_seqlens": ints(640, 0, 77), "causal": True}
     if paged:

@@ -1,32 +1,46 @@
 """The checking mode: read lengths, indices and pages back, and name the first bad row."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 
 from ..kernels.split_kv.operands import Cache
 
 
-def check_bounds(cache: Cache, batch: int) -> None:
-    if cache.k.is_cuda and torch.cuda.is_current_stream_capturing():
+def checked(cache: Cache, batch: int) -> Cache:
+    """The same cache. Its lengths come from the check, so a compiler cannot skip or delay that."""
+    sizes = (batch, cache.k.shape[0], cache.k.shape[1], cache.capacity)
+    return cache._replace(lengths=_checked_lengths(cache.k.device, *cache[2:], *sizes))
+
+
+@torch.library.custom_op("labkit::checked_lengths", mutates_args=())
+def _checked_lengths(
+    device: torch.device, lengths: Tensor | None, extra: int, rows: Tensor | None,
+    leftpad: Tensor | None, table: Tensor | None, batch: int, stores: int, size: int, capacity: int,
+) -> Tensor:  # fmt: skip
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise RuntimeError("check_bounds reads from the GPU, which a CUDA graph's capture forbids")
-    ends = torch.full((batch,), cache.extra, device="cpu")
-    if cache.lengths is not None:
-        room = f"a capacity of {cache.capacity} less {cache.extra} new tokens"
-        ends += _within("cache_seqlens", cache.lengths, cache.capacity - cache.extra, room)
-    if cache.rows is not None:
-        _within("cache_batch_idx", cache.rows, len(cache.k) - 1, f"{len(cache.k)} cache rows")
-    if cache.leftpad is not None:
-        _within("cache_leftpad", cache.leftpad, ends, "the row's length")
-    if cache.table is not None:
-        table, pages = cache.table.cpu(), len(cache.k)
-        used = torch.arange(table.shape[1], device="cpu") * cache.k.shape[1] < ends[:, None]
-        for row, entry in (used & ((table < 0) | (table >= pages))).nonzero()[:1].tolist():
+    found = torch.zeros(batch, dtype=torch.int32, device="cpu")
+    if lengths is not None:
+        room = f"a capacity of {capacity} less {extra} new tokens"
+        found += _within("cache_seqlens", lengths, capacity - extra, room)
+    if rows is not None:
+        _within("cache_batch_idx", rows, stores - 1, f"{stores} cache rows")
+    if leftpad is not None:
+        _within("cache_leftpad", leftpad, found + extra, "the row's length")
+    if table is not None:
+        table = table.cpu()
+        used = torch.arange(table.shape[1], device="cpu") * size < found[:, None] + extra
+        for row, entry in (used & ((table < 0) | (table >= stores))).nonzero()[:1].tolist():
             raise IndexError(
                 f"row {row}: entry {entry} of block_table (page_table) is {table[row, entry]}, "
-                f"outside 0 to {pages - 1} ({pages} pages)"
+                f"outside 0 to {stores - 1} ({stores} pages)"
             )
+    return found.to(device)
+
+
+_checked_lengths.register_fake(
+    lambda device, *rest: torch.empty(rest[-4], dtype=torch.int32, device=device)
+)
 
 
 def _within(name: str, values: Tensor, most: Tensor | int, reason: str) -> Tensor:

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import checks, operators
+from ..kernels.split_kv.operands import Cache, Rotary
+from . import bounds, checks, eager, traced
 
 
 def flash_attn_with_kvcache(
@@ -67,20 +68,20 @@ def flash_attn_with_kvcache(
     if rotary_cos is None and rotary_sin is not None:
         _ignored("rotary_sin", "rotary_cos")
 
-    cache = (k_cache, v_cache, lengths, extra, cache_batch_idx, cache_leftpad, table)
+    cache = Cache(k_cache, v_cache, lengths, extra, cache_batch_idx, cache_leftpad, table)
     right = 0 if causal else right
-    traced = torch.compiler.is_compiling()  # eager calls skip the dispatcher, which is slow
+    path = traced if torch.compiler.is_compiling() else eager
     with torch.no_grad():
+        if check_bounds:
+            cache = bounds.checked(cache, q.shape[0])
         if k is not None and v is not None:
-            append = operators.append_operator if traced else operators.append
-            rotary = (rotary_cos, rotary_sin, bool(rotary_interleaved), left >= 0 or right >= 0)
-            turned = append(q, *cache, k, v, *rotary, bool(check_bounds))
-            q = q if rotary_cos is None else turned
-        attend = operators.attend_operator if traced else operators.attend
-        results = attend(
-            q, *cache, scale, softcap, alibi_slopes, left, right, num_splits, pack_gqa,
-            bool(return_softmax_lse), bool(check_bounds) and k is None,
-        )  # fmt: skip
+            rotary = None
+            if rotary_cos is not None and rotary_sin is not None:
+                tables = (rotary_cos.contiguous(), rotary_sin.contiguous())
+                rotary = Rotary(*tables, bool(rotary_interleaved), left >= 0 or right >= 0)
+            q = path.append(q, cache, k, v, rotary)
+        scoring = (scale, softcap, alibi_slopes, left, right)
+        results = path.attend(q, *cache, *scoring, num_splits, pack_gqa, bool(return_softmax_lse))
     return (results[0], results[1]) if return_softmax_lse else results[0]
 
 

@@ -48,7 +48,7 @@ _KNOWN = ("tiered", "compiled", "cuda_graph", "bf16_weights", "fused", "dependen
 _KNOWN += ("l2_bound", "eager")  # type: ignore[assignment]
 _STYLES = dict(zip(_KNOWN, map(Style, _COLORS, _MARKERS), strict=True))
 _STYLES |= {"sram": Style("#009E73", "o"), "dram": Style("#999999", "s")}
-_ATTENTION = ("labkit", "sdpa_flash", "sdpa_cudnn", "cudnn_unmasked", "labkit_lengths")
+_ATTENTION = ("labkit", "sdpa_flash", "sdpa_cudnn", "labkit_roomy", "labkit_lengths")
 _ATTENTION += ("flash_attn", "flash_attn_3", "flashinfer")  # type: ignore[assignment]
 _STYLES |= dict(zip(_ATTENTION, map(Style, _COLORS, _MARKERS), strict=True))
 _STYLES |= {

@@ -24,8 +24,15 @@ from ..bench import Unsupported, time_variants
 from .decode_workload import Call, Workload
 
 PEERS = ("sdpa_flash", "sdpa_cudnn", "flash_attn", "flash_attn_3", "flashinfer")
-# With several query tokens, cuDNN spared the causal mask: another result, but a bound on its speed.
-BOUND = "cudnn_unmasked"
+# SDPA spared the causal mask of several query tokens: another result, but its faster paths open up.
+CONTROLS = ("flash_unmasked", "cudnn_unmasked")
+_GROUPINGS = {
+    "sdpa_flash": ["enable_gqa"],
+    "sdpa_cudnn": ["enable_gqa", "groups as tokens"],
+    "flash_unmasked": ["enable_gqa", "groups as tokens"],
+    "cudnn_unmasked": ["enable_gqa", "groups as tokens", "tokens as heads"],
+}
+_FLASH = ("sdpa_flash", "flash_unmasked")
 
 
 @dataclass(frozen=True)
@@ -50,14 +57,12 @@ class Form:
 
 def fastest_form(peer: str, work: Workload) -> tuple[Form, float]:
     """The form, and its relative error. For SDPA, the best grouping is tried in both layouts."""
-    if peer != "sdpa_flash" and work.device.type != "cuda":
+    if peer not in _FLASH and work.device.type != "cuda":
         raise Unsupported("it needs an NVIDIA GPU")
     if peer in _LIBRARIES:
         return _fastest(peer, work, list(_LIBRARIES[peer](work)))
-    groupings = ["enable_gqa"] if peer == "sdpa_flash" else ["enable_gqa", "groups as tokens"]
-    if peer == BOUND:
-        groupings = ["groups as tokens", "tokens as heads"]
-    best, _ = _fastest(peer, work, [sdpa_form(peer, work, name, False) for name in groupings])
+    forms = [sdpa_form(peer, work, name, False) for name in _GROUPINGS[peer]]
+    best, _ = _fastest(peer, work, forms)
     return _fastest(peer, work, [best, sdpa_form(peer, work, best.name, True)])
 
 
@@ -73,7 +78,7 @@ def _fastest(peer: str, work: Workload, forms: Sequence[Form]) -> tuple[Form, fl
             except (RuntimeError, ValueError, AssertionError) as error:
                 reasons.append(f"{form.name}: {said[-1].message if said else error}")
                 continue
-        errors[form.name] = work.check(form.restore(out), causal=peer != BOUND)
+        errors[form.name] = work.check(form.restore(out), causal=peer not in CONTROLS)
     able = {form.name: form for form in forms if form.name in errors}
     if not able:
         raise Unsupported("; ".join(reasons))
@@ -96,7 +101,7 @@ def sdpa_form(peer: str, work: Workload, grouping: str, head_major: bool) -> For
     mask: Any = None
     if queries > 1 and peer == "sdpa_flash":
         mask = causal_lower_right(queries, keys)
-    elif queries > 1 and peer != BOUND:
+    elif queries > 1 and peer not in CONTROLS:
         mask = work.k.new_full((queries, keys), -math.inf).triu(keys - queries + 1)
         mask = mask.repeat(1, 1, arranged[2] // queries, 1)
 
@@ -111,7 +116,7 @@ def sdpa_form(peer: str, work: Workload, grouping: str, head_major: bool) -> For
         grouping + ", head-major" * head_major,
         [call(*inputs) for inputs in work.gathered],
         lambda out: out.reshape(batch, heads, queries, dim).transpose(1, 2),
-        SDPBackend.FLASH_ATTENTION if peer == "sdpa_flash" else SDPBackend.CUDNN_ATTENTION,
+        SDPBackend.FLASH_ATTENTION if peer in _FLASH else SDPBackend.CUDNN_ATTENTION,
     )
 
 

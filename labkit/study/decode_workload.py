@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..attention import flash_attn_with_kvcache
-from ..attention.operators import machine_of, shape_of
+from ..attention.eager import machine_of, shape_of
 from ..bench import Unsupported, WrongResult, relative_error
 from ..hardware.device import l2_bytes
 from ..kernels.split_kv import reference
@@ -20,6 +20,7 @@ from ..kernels.split_kv.plans import Shape, ceil_div, plan_for
 Call = Callable[[], Tensor]
 _SAMPLE_BYTES, _MOST_CALLS = 2**32, 128  # a sample's own few microseconds then stay under 1%
 _REUSE_L2S = 16  # how much is read between two uses of a copy
+_ERROR_EPS = 0.6  # rounding the weights and the result gives about half of this
 _SPLIT_MAX, _SPLIT_MEAN, _SPLIT_CONTEXT = 2e-3, 1e-4, 4096
 
 
@@ -60,8 +61,23 @@ class Workload:
 
     def picked(self, **options: Any) -> list[Call]:
         """labkit with the rows' indices and lengths on the device, as a server would call it."""
+        return self._picked_from(self.k, self.v, **options)
+
+    def roomy(self, capacity: int) -> list[Call]:
+        """`picked`, in rows with room for `capacity` tokens. Dead slots lie over the next rows."""
+        spare = (capacity - self.shape.keys) * self.k.stride(1)
+        if spare <= 0:
+            return self.picked()
+        shape = (len(self.k), capacity, *self.k.shape[2:])
+        k, v = (
+            torch.cat([x.flatten(), x.new_zeros(spare)]).as_strided(shape, x.stride())
+            for x in (self.k, self.v)
+        )
+        return self._picked_from(k, v)
+
+    def _picked_from(self, k: Tensor, v: Tensor, **options: Any) -> list[Call]:
         return [
-            _call(q, self.k, self.v, cache_batch_idx=rows, cache_seqlens=lengths, **options)
+            _call(q, k, v, cache_batch_idx=rows, cache_seqlens=lengths, **options)
             for q, rows, lengths in zip(self.q, self.rows, self.lengths, strict=True)
         ]
 
@@ -97,9 +113,13 @@ class Workload:
         return plan.workers / (self.shape.batch if plan.balanced else 1), words
 
     def check(self, result: Tensor, causal: bool = True) -> float:
-        """The first copy's relative error against float32. Zeros have an error of 1."""
-        error = relative_error(result, self._expected[causal])
-        if not error <= (limit := 2 * torch.finfo(self.k.dtype).eps):
+        """The first copy's relative error against float32, in its worst row. Zeros give 1.
+
+        By row, because a long row's results are small, and would hide among a short row's.
+        """
+        rows = zip(result.cpu(), self._expected[causal], strict=True)
+        error = max(relative_error(found, expected) for found, expected in rows)
+        if not error <= (limit := _ERROR_EPS * torch.finfo(self.k.dtype).eps):
             raise WrongResult(f"relative error {error:.2g} against float32, above {limit:.2g}")
         return error
 

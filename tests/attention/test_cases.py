@@ -158,6 +158,12 @@ def test_pages_are_followed_in_every_split(num_splits):
     expect(found, [4.56, 3.9867], [log(300), log(600)])
 
 
+def test_a_page_is_not_read_outside_the_window(attend):
+    q, k, v = ramp(capacity=64)
+    v[:, :60] = nan
+    expect(attend(q, k, v, block_table=ints([0]), window_size=(3, 0)), 62.5)
+
+
 @pytest.mark.parametrize("num_splits", [0, 1, 3, 8])
 def test_the_capacity_does_not_matter(num_splits):
     q, k, v = normal(heads=8, kv_heads=2, capacity=8192)

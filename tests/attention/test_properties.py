@@ -5,7 +5,7 @@ import torch
 from attention_support import check_call, ints, normal, random_call, use_path
 from support import KERNEL_DEVICE
 
-from labkit.attention import operators
+from labkit.attention import eager
 from labkit.kernels.split_kv import plans
 
 
@@ -29,7 +29,7 @@ def test_float32_on_a_cpu(seed):
 def test_the_balanced_schedule_covers_every_key_once(monkeypatch, workers, lengths):
     use_path("kernel", monkeypatch)
     plan = plans.Plan(2, plans.Tile(16, 32, 4, 2), workers, True, plans.Merge(2, 4, 16, 1))
-    monkeypatch.setattr(operators.plans, "plan_for", lambda *_: plan)
+    monkeypatch.setattr(eager.plans, "plan_for", lambda *_: plan)
     with torch.device(KERNEL_DEVICE):
         inputs = normal(len(lengths), 3, 2, 1, 32, 700)
         check_call(*inputs, cache_seqlens=ints(*lengths), causal=True)

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import math
+import shutil
 
 import pytest
 import torch
@@ -183,6 +184,43 @@ def test_it_compiles_as_one_graph_and_appends_in_place(device, dynamic):
         for length in [ints(3, 40), ints(50, 9), 5, 6, 7, 8, 9]:
             check_call(*inputs, call=compiled, **given, cache_seqlens=length)
     assert counter.frame_count <= 3
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("cut_inside", [False, True])
+def test_inductor_appends_to_caches_that_are_views_of_one_tensor(device, dynamic, cut_inside):
+    if device == "cpu" and not shutil.which("g++"):
+        pytest.skip("Inductor needs a C++ compiler")
+    q, store = (
+        torch.randn(3, 1, 4, 16).half().to(device),
+        torch.randn(2, 2, 5, 4000, 2, 16).half().to(device),
+    )
+    k, v, lengths = q[:, :, :2].clone(), q[:, :, 2:].clone(), ints(3, -1, 5).to(device)
+
+    def step(*given):
+        caches = (given[0][1, 0], given[0][1, 1]) if cut_inside else given
+        return flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=lengths)
+
+    expected_store = store.clone()
+    given, copy = ([x] if cut_inside else x[1].unbind() for x in (store, expected_store))
+    torch.compiler.reset()
+    compiled = torch.compile(step, fullgraph=True, dynamic=dynamic)
+    with torch.compiler.config.patch(force_disable_caches=True):
+        assert torch.equal(compiled(*given), step(*copy))
+    assert torch.equal(store, expected_store)
+    if device == "cuda" and not (dynamic and cut_inside):
+        peak = peak_memory(lambda: compiled(*given), torch.device(device))
+        assert peak.above_baseline_bytes < store[1, 0].nbytes / 2
+
+
+def test_a_compiled_call_checks_bounds_before_it_appends():
+    q, k, v = normal(2, 1, 4, 2, 64, 64)
+    before = k.clone()
+    compiled = torch.compile(flash_attn_with_kvcache, fullgraph=True, backend="aot_eager")
+    with pytest.raises(IndexError, match="row 1: cache_seqlens is 64"):
+        compiled(q, k, v, **appending(), cache_seqlens=ints(3, 64), check_bounds=True)
+    assert torch.equal(k, before)
 
 
 def test_there_is_no_backward_pass_and_autocast_changes_nothing():

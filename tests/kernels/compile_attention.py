@@ -9,7 +9,7 @@ import sys
 
 import torch
 
-from labkit.attention import flash_attn_with_kvcache, operators
+from labkit.attention import eager, flash_attn_with_kvcache
 from labkit.kernels.offline import compiling_for
 from labkit.kernels.split_kv import launch, plans
 
@@ -45,7 +45,7 @@ def call(batch, queries, dim, capacity, page=0, everything=False, **given):
 
 
 launch.launch = compile_only
-operators.machine_of = lambda device: plans.Machine(132, capability == 90)
+eager.machine_of = lambda device: plans.Machine(132, capability == 90)
 call(1, 1, 72, 4096, everything=True)
 call(32, 16, 128, 2**16, page=16)
 call(32, 16, 256, 2**16, page=5, everything=True)

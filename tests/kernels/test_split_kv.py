@@ -29,6 +29,7 @@ def llama(batch, keys, queries=1):
         (llama(1, 64), 1, False),
         (llama(16, 131072), 16, True),
         (llama(16, 131072)._replace(ragged=False), 1, False),
+        (llama(64, 4096, 512), 1, False),
         (llama(9, 131072)._replace(ragged=False), 16, True),
     ],
 )

@@ -15,7 +15,7 @@ from labkit.kernels.split_kv.plans import Shape
 from labkit.study import decode_peers
 from labkit.study.decode_heuristics import fa2_splits, fa3_splits
 from labkit.study.decode_models import SHAPE, parse_shape
-from labkit.study.decode_peers import BOUND, fastest_form, sdpa_form
+from labkit.study.decode_peers import CONTROLS, fastest_form, sdpa_form
 from labkit.study.decode_workload import Workload
 
 
@@ -53,7 +53,7 @@ def test_a_malformed_shape_is_shown_the_form(text):
 def test_every_way_to_call_labkit_gives_one_result(device):
     work = workload(device=device)
     expected = oracle(*(x.cpu() for x in work.gathered[0]), causal=True)[0]
-    for calls in (work.picked(), work.plain(), work.paged(5)):
+    for calls in (work.picked(), work.plain(), work.paged(5), work.roomy(100)):
         assert work.check(calls[0]()) < 0.01
         torch.testing.assert_close(calls[0]().cpu().double(), expected, atol=0.02, rtol=0)
     assert work.bytes == 2 * (2 * 64 * 2 * 64 + 2 * 2 * 3 * 4 * 64)
@@ -67,6 +67,14 @@ def test_the_checks_reject_zeros_nans_and_a_missing_mask():
             work.check(wrong)
         with pytest.raises(WrongResult):
             work.check_split(wrong, right)
+
+
+def test_the_check_sees_a_few_keys_missing_from_a_long_row_among_short_ones():
+    work = workload(1, [32768] + [64] * 15)
+    assert work.check(work.picked()[0]()) < 0.003
+    work.lengths[0][0] -= 64
+    with pytest.raises(WrongResult):
+        work.check(work.picked()[0]())
 
 
 @pytest.mark.gpu
@@ -83,14 +91,14 @@ def test_no_copy_comes_round_before_sixteen_l2s_are_read():
         ("sdpa_flash", "enable_gqa"),
         ("sdpa_cudnn", "enable_gqa"),
         ("sdpa_cudnn", "groups as tokens"),
-        (BOUND, "groups as tokens"),
-        (BOUND, "tokens as heads"),
+        ("flash_unmasked", "groups as tokens"),
+        ("cudnn_unmasked", "tokens as heads"),
     ],
 )
 def test_each_sdpa_form_computes_what_it_claims(peer, grouping, head_major):
     work = workload()
     form = sdpa_form(peer, work, grouping, head_major)
-    assert work.check(form.restore(form.bare_calls[0]()), causal=peer != BOUND) < 0.01
+    assert work.check(form.restore(form.bare_calls[0]()), causal=peer not in CONTROLS) < 0.01
 
 
 @pytest.mark.gpu

@@ -70,9 +70,11 @@ def append_kernel(
         slot, mask = length + t, (h < KV_HEADS) & (d < DIM)
         at = k_new + b * kn_row + t * kn_token + h * kn_head
         key = _turned(at, mask, d, cos, sin, slot, HALF, INTERLEAVED)
-        value = tl.load(v_new + b * vn_row + t * vn_token + h * vn_head + d, mask)
+        if v_new is not None:
+            value = tl.load(v_new + b * vn_row + t * vn_token + h * vn_head + d, mask)
         if table is not None:
             row, slot = tl.load(table + b * table_row + slot // PAGE).to(tl.int64), slot % PAGE
         if (row >= 0) & (row < cache_rows):
             tl.store(k + row * k_row + slot * k_token + h * k_head + d, key, mask)
-            tl.store(v + row * v_row + slot * v_token + h * v_head + d, value, mask)
+            if v_new is not None:
+                tl.store(v + row * v_row + slot * v_token + h * v_head + d, value, mask)

@@ -86,8 +86,8 @@ def attend_kernel(
         low = tl.maximum(first + begin * BLOCK_N, x0 + first_token - left)
         high = tl.minimum(tl.minimum(first + finish * BLOCK_N, end), x0 + last_token + right + 1)
         x = (x0 + token)[:, None]
-        seen_from, seen_to = tl.maximum(x - left, low), tl.minimum(x + right + 1, high)
-        all_from = tl.maximum(x0 + last_token - left, low)  # what every query of the tile sees
+        seen_from, seen_to = x - left, tl.minimum(x + right + 1, high)
+        all_from = x0 + last_token - left  # what every query of the tile sees
         all_to = tl.minimum(x0 + first_token + right + 1, high)
         if slopes is not None:
             slope = tl.load(slopes + b * slopes_row + head)[:, None] * LOG2_E
@@ -97,7 +97,7 @@ def attend_kernel(
         top = tl.full([BLOCK_M], -INF, tl.float32)
         weight = tl.zeros([BLOCK_M, BLOCK_N if LATE_SUM else 1], tl.float32)
         total = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
-        for j0 in range(low & -RUN, high, BLOCK_N * workers if WOVEN else BLOCK_N):
+        for j0 in range(low, high, BLOCK_N * workers if WOVEN else BLOCK_N):
             if table is None:
                 k_at = k + (row * k_row * ALIGN + tl.cast(j0, tl.int64) * K_TOKEN)
                 v_at = v + (row * v_row * ALIGN + tl.cast(j0, tl.int64) * V_TOKEN)

@@ -11,8 +11,8 @@ from ..launcher import launch
 from .append import append_kernel
 from .attend import attend_kernel
 from .combine import combine_kernel
-from .operands import Cache, Rotary, Scoring
-from .plans import Plan, ceil_div, power_of_two
+from .operands import UNLIMITED, Cache, Rotary, Scoring
+from .plans import Plan, ceil_div, power_of_two, slot_count
 
 _APPEND_HEADS = 8
 _MOST_MERGERS = 512
@@ -30,7 +30,7 @@ def attend(
     lse = q.new_empty((batch, heads, queries), dtype=torch.float32) if with_lse else None
     workspace = None
     if plan.workers > 1:
-        slots = plan.workers + batch - 1 if plan.balanced else plan.workers * batch
+        slots = slot_count(batch, plan.workers, plan.balanced)
         workspace = q.new_empty(slots * queries * heads * (block_d + 8), dtype=torch.float32)
 
     (k_row, k_token, k_head, _), (v_row, v_token, v_head, _) = k.stride(), v.stride()
@@ -38,7 +38,9 @@ def attend(
     align = 1 if math.gcd(*strides, k_token, v_token) % 8 else 8  # 16 bytes, for wide loads
     paging = (0, 0, 0, 1)
     if table is not None:
-        run = math.gcd(k.shape[1], tile.n)
+        run = (
+            math.gcd(k.shape[1], tile.n) if scoring.left == UNLIMITED else 1
+        )  # else j0 is anything
         paging = (k_row, v_row, k.shape[1], run if tile.n <= _MOST_RUNS * run else 1)
     indices = (cache.lengths, cache.rows, cache.leftpad)
     sizes = (cache.extra, cache.capacity, k.shape[0], batch, queries, plan.workers, scoring.left)
@@ -70,7 +72,7 @@ def attend(
 
 
 def append(
-    q: Tensor, cache: Cache, k: Tensor, v: Tensor, rotary: Rotary | None, dependent: bool
+    q: Tensor, cache: Cache, k: Tensor, v: Tensor | None, rotary: Rotary | None, dependent: bool
 ) -> Tensor:
     """Store `k` and `v` in each row's last live slots, and return the queries to attend with."""
     batch, queries, heads, dim = q.shape
@@ -79,7 +81,7 @@ def append(
     cos, sin, interleaved, advancing = rotary or (None, None, False, False)
     positions, half = (0, 0) if cos is None else cos.shape
     tokens, widest = (max(queries, new_tokens), heads) if rotary else (new_tokens, kv_heads)
-    strides = [n for x in (q, cache.k, cache.v, k, v) for n in x.stride()[:3]]
+    strides = [n for x in (q, cache.k, cache.v, k, k if v is None else v) for n in x.stride()[:3]]
     launch(
         append_kernel, (tokens, ceil_div(widest, _APPEND_HEADS), batch),
         (q, cache.k, cache.v, k, v, turned, cos, sin,

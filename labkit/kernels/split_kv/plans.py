@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 ROW_BLOCKS = 2  # what the balanced schedule charges for starting on a row
 _BLOCK_ELEMENTS = 8192  # of keys; two such blocks in flight on each SM fill DRAM, and more slow it
-_SHORT_BYTES = 2**28  # up to here, weaving the splits and streaming the queries pay
+_SHORT_BYTES = 2**28  # up to here, weaving the splits pays
 _BALANCED_ROWS = 1024  # each program reads every row's length
+_BALANCED_FLOATS = 2**24  # of workspace, where each row has a slot whether it is split or not
 _RAGGED_PREMIUM = 1.05  # what even rows may pay, so that uneven ones are shared out too
 _NOMINAL_KEYS = 16384  # one split is planned for this, so that its bits ignore the capacity
 
@@ -71,6 +72,11 @@ def power_of_two(n: int, least: int = 1) -> int:
     return max(least, 1 << (n - 1).bit_length())
 
 
+def slot_count(batch: int, workers: int, balanced: bool) -> int:
+    """How many sets of partial results the workspace holds."""
+    return workers + batch - 1 if balanced else workers * batch
+
+
 @functools.lru_cache(4096)
 def plan_for(shape: Shape, machine: Machine, splits: int, packed: bool | None) -> Plan:
     """`splits` of 0 and `packed` of None choose."""
@@ -120,7 +126,9 @@ def _candidates(shape: Shape, machine: Machine, splits: int, pack: int) -> Itera
             yield _plan(shape, machine, pack, m, count, False)
         workers = max(2, machine.sms // lanes)
         in_32_bits = (workers + 1) * shape.batch * (blocks + ROW_BLOCKS) < 2**31
-        if not splits and 1 < shape.batch <= _BALANCED_ROWS and in_32_bits:
+        floats = slot_count(shape.batch, workers, True) * shape.queries * shape.heads * shape.dim
+        fits = shape.batch <= _BALANCED_ROWS and in_32_bits and floats <= _BALANCED_FLOATS
+        if not splits and shape.batch > 1 and fits:
             yield _plan(shape, machine, pack, m, workers, True)
 
 
@@ -131,7 +139,10 @@ def _plan(shape: Shape, machine: Machine, pack: int, m: int, workers: int, balan
     # Launched early, programs would crowd onto whichever SMs the kernel ahead leaves first.
     crowd = ceil_div(_programs(shape, pack, m, workers, balanced), machine.sms)
     per_sm = crowd if machine.hopper and crowd <= 2 else 0
-    return Plan(pack, _tile(shape, machine, pack, m), workers, balanced, merge, woven, per_sm)
+    tile = _tile(shape, machine, pack, m)._replace(
+        stream_q=machine.hopper and m < 64 and not balanced
+    )
+    return Plan(pack, tile, workers, balanced, merge, woven, per_sm)
 
 
 def _programs(shape: Shape, pack: int, m: int, workers: int, balanced: bool) -> int:
@@ -144,8 +155,7 @@ def _tile(shape: Shape, machine: Machine, pack: int, m: int) -> Tile:
     wide = machine.hopper and m == 64 < pack * shape.queries and block_d <= 128
     n = min(128, _BLOCK_ELEMENTS * (1 + wide) // block_d)
     ahead = (2 if block_d >= 64 else 3) * (1 + shape.paged)  # the page lookups take half of them
-    stream_q = m < 64 and machine.hopper and shape.cache_bytes <= _SHORT_BYTES
-    return Tile(m, n, 8 if m == 128 else 4, 1 + ahead, stream_q)
+    return Tile(m, n, 8 if m == 128 else 4, 1 + ahead)
 
 
 def _merge(shape: Shape, spans: int) -> Merge:

@@ -1,12 +1,12 @@
-"""The same operations in plain torch, in float32, one row at a time.
+"""The same operations in plain torch, in float32.
 
-It reads the lengths on the host, so it touches live slots alone. On a GPU that synchronises.
+`attend` reads the lengths on the host, so it touches live slots alone; on a GPU that synchronises.
+`append` reads nothing back, so `torch.compile` can trace it.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -16,16 +16,16 @@ from .operands import Cache, Rotary, Scoring
 _MOST_KEYS, _MOST_SCORES = 4096, 2**24  # at once, so that memory does not grow with the context
 
 
-def live_rows(cache: Cache, batch: int) -> Iterator[tuple[int, int, int, int]]:
-    """(b, cache row, first live slot, end) for each row whose indices are in range."""
-    lengths, firsts = (
-        [0] * batch if x is None else x.tolist() for x in (cache.lengths, cache.leftpad)
-    )
-    rows = range(batch) if cache.rows is None else cache.rows.tolist()
-    for b, (length, first, row) in enumerate(zip(lengths, firsts, rows, strict=True)):
-        in_cache = cache.rows is None or 0 <= row < len(cache.k)
-        if in_cache and first >= 0 and 0 <= length <= cache.capacity - cache.extra:
-            yield b, row, first, length + cache.extra
+def live_slots(cache: Cache, batch: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Each row's cache row, first live slot and end, and whether all are in range."""
+    every = torch.arange(batch, device=cache.k.device)
+    length = 0 * every if cache.lengths is None else cache.lengths.long()
+    first = 0 * every if cache.leftpad is None else cache.leftpad
+    valid = (length >= 0) & (length <= cache.capacity - cache.extra) & (first >= 0)
+    if cache.rows is not None:
+        valid = valid & (cache.rows >= 0) & (cache.rows < cache.k.shape[0])
+    row = every if cache.rows is None else cache.rows
+    return row, first, torch.where(valid, length + cache.extra, 0), valid
 
 
 def attend(q: Tensor, cache: Cache, scoring: Scoring, splits: int) -> tuple[Tensor, Tensor]:
@@ -33,8 +33,9 @@ def attend(q: Tensor, cache: Cache, scoring: Scoring, splits: int) -> tuple[Tens
     out = q.new_zeros(q.shape)
     lse = q.new_full((batch, heads, queries), math.inf, dtype=torch.float32)
     most = min(_MOST_KEYS, max(64, _MOST_SCORES // (heads * queries)))
-    for b, row, first, end in live_rows(cache, batch):
-        first = max(first, end - queries - scoring.left)
+    spans = zip(*(x.tolist() for x in live_slots(cache, batch)[:3]), strict=True)
+    for b, (row, first, end) in enumerate(spans):
+        first = max(first, 0, end - queries - scoring.left)
         x = torch.arange(end - queries, end, device=q.device)[:, None]
         query = q[b].transpose(0, 1).float().reshape(cache.k.shape[2], -1, dim)  # [Hkv, G * Sq, D]
         top = query.new_full((heads, queries, 1), -math.inf)
@@ -69,46 +70,43 @@ def _read(store: Tensor, table: Tensor | None, b: int, row: int, start: int, sto
     """[Hkv, keys, D] in float32."""
     if table is None:
         return store[row, start:stop].transpose(0, 1).float()
-    page, within, there = _pages(store, table[b], start, stop)
+    slots = torch.arange(start, stop, device=store.device)
+    page = table[b, slots // store.shape[1]]
+    there = (page >= 0) & (page < len(store))
     found = store.new_zeros(stop - start, *store.shape[2:])
-    found[there] = store[page, within]
+    found[there] = store[page[there], slots[there] % store.shape[1]]
     return found.transpose(0, 1).float()
 
 
-def _pages(store: Tensor, table: Tensor, start: int, stop: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The page and entry of those slots whose page exists, and which slots they are."""
-    slots = torch.arange(start, stop, device=store.device)
-    page = table[slots // store.shape[1]]
-    there = (page >= 0) & (page < len(store))
-    return page[there], slots[there] % store.shape[1], there
-
-
-def append(q: Tensor, cache: Cache, k: Tensor, v: Tensor, rotary: Rotary | None) -> Tensor:
+def append(q: Tensor, cache: Cache, k: Tensor, v: Tensor | None, rotary: Rotary | None) -> Tensor:
     """Store `k` and `v` in each row's last live slots, and return the queries to attend with."""
-    turned = q if rotary is None else q.clone(memory_format=torch.contiguous_format)
-    for b, row, _, end in live_rows(cache, len(q)):
-        length, key = end - k.shape[1], k[b]
-        if rotary is not None:
-            key = _turned(key, rotary, length, 1)
-            turned[b] = _turned(q[b], rotary, length, rotary.advancing)
-        for store, new in ((cache.k, key), (cache.v, v[b])):
-            if cache.table is None:
-                store[row, length:end] = new
-            else:
-                page, within, there = _pages(store, cache.table[b], length, end)
-                store[page, within] = new[there]
-    return turned
+    tokens, (stores, size) = k.shape[1], cache.k.shape[:2]
+    row, _, end, valid = live_slots(cache, q.shape[0])
+    length = (end - tokens).clamp(min=0)[:, None]
+    slot = length + torch.arange(tokens, device=q.device)  # [B, Sn]
+    if rotary is not None:
+        ahead = torch.arange(q.shape[1], device=q.device) * int(rotary.advancing)
+        q, k = _turned(q, rotary, length + ahead), _turned(k, rotary, slot)
+    if tokens == 0 or stores == 0:
+        return q
+    row = row[:, None].expand_as(slot)
+    if cache.table is not None:
+        row, slot = cache.table.gather(1, slot // size), slot % size
+    valid = (valid[:, None] & (row >= 0) & (row < stores)).flatten()
+    # Shapes cannot depend on values, so a dropped write repeats a good one; with none, a no-op.
+    source = torch.where(valid, torch.arange(valid.shape[0], device=q.device), valid.int().argmax())
+    at = (row.flatten()[source].clamp(0, stores - 1), slot.flatten()[source])
+    for store, new in ((cache.k, k), (cache.v, v)):
+        if new is not None:
+            store[at] = torch.where(valid.any(), new.flatten(0, 1)[source], store[at])
+    return q
 
 
-def _turned(x: Tensor, rotary: Rotary, length: int, advance: int) -> Tensor:
-    """x [tokens, heads, D], with token t at position `length + t * advance`."""
-    positions, half = rotary.cos.shape
-    at = (length + torch.arange(len(x), device=x.device) * advance).clamp(max=positions - 1)
+def _turned(x: Tensor, rotary: Rotary, position: Tensor) -> Tensor:
+    """x [B, tokens, heads, D] at `position` [B, tokens]."""
+    half, at = rotary.cos.shape[1], position.clamp(max=rotary.cos.shape[0] - 1)
     cos, sin = rotary.cos[at, None].float(), rotary.sin[at, None].float()
-    if rotary.interleaved:
-        first, second = slice(0, 2 * half, 2), slice(1, 2 * half, 2)
-    else:
-        first, second = slice(0, half), slice(half, 2 * half)
-    a, b, turned = x[..., first].float(), x[..., second].float(), x.clone()
-    turned[..., first], turned[..., second] = a * cos - b * sin, b * cos + a * sin
-    return turned
+    pairs, axis = ((half, 2), -1) if rotary.interleaved else ((2, half), -2)
+    a, b = x[..., : 2 * half].float().unflatten(-1, pairs).unbind(axis)
+    turned = torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(-2)
+    return torch.cat([turned.to(x.dtype), x[..., 2 * half :]], -1)
