@@ -26,12 +26,6 @@ from .decode_workload import Call, Workload
 PEERS = ("sdpa_flash", "sdpa_cudnn", "flash_attn", "flash_attn_3", "flashinfer")
 # SDPA spared the causal mask of several query tokens: another result, but its faster paths open up.
 CONTROLS = ("flash_unmasked", "cudnn_unmasked")
-_GROUPINGS = {
-    "sdpa_flash": ["enable_gqa"],
-    "sdpa_cudnn": ["enable_gqa", "groups as tokens"],
-    "flash_unmasked": ["enable_gqa", "groups as tokens"],
-    "cudnn_unmasked": ["enable_gqa", "groups as tokens", "tokens as heads"],
-}
 _FLASH = ("sdpa_flash", "flash_unmasked")
 
 
@@ -61,7 +55,10 @@ def fastest_form(peer: str, work: Workload) -> tuple[Form, float]:
         raise Unsupported("it needs an NVIDIA GPU")
     if peer in _LIBRARIES:
         return _fastest(peer, work, list(_LIBRARIES[peer](work)))
-    forms = [sdpa_form(peer, work, name, False) for name in _GROUPINGS[peer]]
+    groupings = ["enable_gqa", "groups as tokens"] + ["tokens as heads"] * (
+        peer == "cudnn_unmasked"
+    )
+    forms = [sdpa_form(peer, work, name, False) for name in groupings]
     best, _ = _fastest(peer, work, forms)
     return _fastest(peer, work, [best, sdpa_form(peer, work, best.name, True)])
 
@@ -99,7 +96,7 @@ def sdpa_form(peer: str, work: Workload, grouping: str, head_major: bool) -> For
         "tokens as heads": (batch, heads * queries, 1, dim),
     }[grouping]
     mask: Any = None
-    if queries > 1 and peer == "sdpa_flash":
+    if queries > 1 and (peer, grouping) == ("sdpa_flash", "enable_gqa"):
         mask = causal_lower_right(queries, keys)
     elif queries > 1 and peer not in CONTROLS:
         mask = work.k.new_full((queries, keys), -math.inf).triu(keys - queries + 1)

@@ -89,6 +89,7 @@ def test_no_copy_comes_round_before_sixteen_l2s_are_read():
     ("peer", "grouping"),
     [
         ("sdpa_flash", "enable_gqa"),
+        ("sdpa_flash", "groups as tokens"),
         ("sdpa_cudnn", "enable_gqa"),
         ("sdpa_cudnn", "groups as tokens"),
         ("flash_unmasked", "groups as tokens"),

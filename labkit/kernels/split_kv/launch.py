@@ -38,9 +38,8 @@ def attend(
     align = 1 if math.gcd(*strides, k_token, v_token) % 8 else 8  # 16 bytes, for wide loads
     paging = (0, 0, 0, 1)
     if table is not None:
-        run = (
-            math.gcd(k.shape[1], tile.n) if scoring.left == UNLIMITED else 1
-        )  # else j0 is anything
+        aligned = scoring.left == UNLIMITED  # a window can start at any slot
+        run = math.gcd(k.shape[1], tile.n) if aligned else 1
         paging = (k_row, v_row, k.shape[1], run if tile.n <= _MOST_RUNS * run else 1)
     indices = (cache.lengths, cache.rows, cache.leftpad)
     sizes = (cache.extra, cache.capacity, k.shape[0], batch, queries, plan.workers, scoring.left)
