@@ -154,7 +154,9 @@ def _tile(shape: Shape, machine: Machine, pack: int, m: int) -> Tile:
     block_d = power_of_two(shape.dim, 16)
     wide = machine.hopper and m == 64 < pack * shape.queries and block_d <= 128
     n = min(128, _BLOCK_ELEMENTS * (1 + wide) // block_d)
-    ahead = (2 if block_d >= 64 else 3) * (1 + shape.paged)  # the page lookups take half of them
+    # Blocks in flight: one more where they are small, or where lookups delay a loop that is busy.
+    ahead = 3 if block_d < 64 or (shape.paged and m == block_d == 128) else 2
+    ahead *= 1 + shape.paged  # the page lookups take half of the stages
     return Tile(m, n, 8 if m == 128 else 4, 1 + ahead)
 
 
