@@ -95,7 +95,7 @@ def no_data(axes: Axes, reason: str) -> None:
 
 
 def legend(figure: Figure) -> None:
-    """One legend under the figure, with each label of its axes once."""
+    """One legend under the figure, with each label once, in as many columns as fit."""
     entries: dict[str, Any] = {}
     for axes in figure.axes:
         for handle, label in zip(*axes.get_legend_handles_labels(), strict=True):
@@ -104,9 +104,11 @@ def legend(figure: Figure) -> None:
         entries["hatched: not measured"] = Patch(
             facecolor="0.6", edgecolor="w", hatch=_NOT_MEASURED
         )
-    if entries:
-        columns = min(len(entries), int(figure.get_figwidth()))
-        figure.legend(entries.values(), entries, loc="outside lower center", ncols=columns)
+    for columns in range(min(len(entries), max(1, int(figure.get_figwidth()))), 0, -1):
+        box = figure.legend(entries.values(), entries, loc="outside lower center", ncols=columns)
+        if columns == 1 or box.get_window_extent().width <= figure.bbox.width:
+            break
+        box.remove()
 
 
 def _label(variant: str) -> str:

@@ -105,3 +105,12 @@ def test_a_variant_keeps_its_look_when_another_is_left_out():
     rows = results(variant=["compiled", "mine", "tiered"])
     lines = [chart(rows, variants=v).axes[0].lines[-1] for v in (["compiled", "mine"], ["mine"])]
     assert len({(line.get_color(), line.get_marker()) for line in lines}) == 1
+
+
+def test_a_legend_of_long_names_takes_fewer_columns():
+    with report.new_figure(report.PAGE_IN, 2.5) as (figure, axes):
+        for n in range(9):
+            axes.plot([0, n], label=f"a variant with a long name, {n}")
+        report.legend(figure)
+    assert len(figure.legends) == 1
+    assert render_figure(figure)["png"]
