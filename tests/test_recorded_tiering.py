@@ -6,9 +6,9 @@ from support import (
     CPU,
     PAPER,
     ROOT,
+    check_redraw,
     examples,
     pretend_h100_cache,
-    python,
     random_batch,
     random_model,
 )
@@ -40,12 +40,7 @@ def test_every_latency_is_the_median_of_its_stored_samples(run):
 
 
 def test_the_stored_tables_and_findings_are_what_the_notebook_draws(tmp_path):
-    done = python("-m", "labkit", "draw", FOLDER, "--out", tmp_path)
-    assert done.returncode == 0, done.stderr
-    drawn = tmp_path / FOLDER.name
-    assert {path.name for path in drawn.iterdir()} == {path.name for path in FOLDER.iterdir()}
-    for path in [*FOLDER.glob("*.md"), *FOLDER.glob("*.tex")]:
-        assert (drawn / path.name).read_text() == path.read_text()
+    check_redraw(FOLDER, tmp_path)
 
 
 def test_the_simulated_misses_of_tiered_are_within_a_fifth_of_the_counters(run, monkeypatch):

@@ -1,0 +1,71 @@
+"""The recorded H100 run: it opens whole, and what is drawn or quoted from it agrees with it."""
+
+import numpy as np
+import pytest
+from support import ROOT, check_redraw
+
+from labkit.results import read_run
+from labkit.study.decode_models import SHAPE
+
+FOLDER = ROOT / "figures" / "h100" / "split_kv"
+PAGE = (ROOT / "docs" / "split_kv.md").read_text()
+
+
+@pytest.fixture(scope="module")
+def run():
+    return read_run(FOLDER)
+
+
+def values(run, suite, metric, variant="labkit", where="context > 0"):
+    rows = run.results.query(
+        f"suite == {suite!r} and metric == {metric!r} and variant == {variant!r}"
+    )
+    return rows.query(where).set_index(list(SHAPE))["value"]
+
+
+def geomean(ratios):
+    return np.exp(np.log(ratios).mean())
+
+
+def test_the_peers_latencies_are_the_medians_of_their_stored_samples(run):
+    assert run.record["finished"]
+    assert set(run.results["status"]) == {"ok", "unsupported"}
+    entries = [e for e in run.samples() if (e["suite"], e["metric"]) == ("peers", "latency")]
+    assert len(entries) == 12 * 5
+    for entry in entries:
+        stored = values(run, "peers", "latency", entry["variant"])[tuple(entry[k] for k in SHAPE)]
+        assert np.median(entry["samples"]) == pytest.approx(stored, rel=1e-6)
+
+
+def test_the_stored_tables_and_findings_are_what_the_notebook_draws(tmp_path):
+    check_redraw(FOLDER, tmp_path)
+
+
+def test_the_manual_quotes_the_speeds(run):
+    ours, *peers = (
+        values(run, "peers", "latency", n) for n in ("labkit", "sdpa_flash", "sdpa_cudnn")
+    )
+    ratio = np.minimum(*peers) / ours
+    for at in ratio.index:
+        times = " | ".join(f"{time[at]:.1f}" for time in (ours, *peers))
+        assert f"| {at[3]} × {at[4]} | {times} | {ratio[at]:.2f} |" in PAGE
+    spaced = values(run, "peers", "speedup_spaced")
+    others = [values(run, "peers", "speedup", f"labkit_{name}") for name in ("lengths", "roomy")]
+    for name in ("sdpa_flash", "sdpa_cudnn", "flash_unmasked", "cudnn_unmasked"):
+        others.append(values(run, "grid", f"speedup_over_{name}", where="query_len > 1"))
+    for found in (ratio, spaced, *others):
+        assert f"| {geomean(found):.2f}× | {found.min():.2f}× |" in PAGE
+    assert all(f"{geomean(x):.2f}×" in (ROOT / "README.md").read_text() for x in (ratio, spaced))
+    large = values(
+        run, "grid", "bandwidth", where="query_len == 1 and context * batch_size >= 2**18"
+    )
+    assert f"{large.min():.0f} to {large.max():.0f} GB/s" in PAGE
+    assert f"{values(run, 'paged', 'paging_cost', 'pages_16').max() - 1:.1%} with 16" in PAGE
+
+
+@pytest.mark.parametrize("name", ["labkit", "fa3_heuristic", "fa2_heuristic", "one_split"])
+def test_the_manual_quotes_the_efficiencies(run, name):
+    found = (
+        values(run, suite, "efficiency", name).clip(upper=1) for suite in ("splits", "held_out")
+    )
+    assert f"| `{name}` | " + " | ".join(f"{x.mean():.1%} | {x.min():.1%}" for x in found) in PAGE
