@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
@@ -82,10 +83,14 @@ def draw_points(
     if log and rows["value"].notna().any():
         axes.set_yscale("log")
         low, high = axes.get_ylim()
-        steps = (1, 2, 5) if high / low > 5 else (1, 1.5, 2, 3, 4, 5, 7)
-        axes.yaxis.set_major_locator(LogLocator(subs=steps))
-        axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{y:,.10g}"))
-        axes.yaxis.set_minor_formatter(NullFormatter())
+        plain_log(axes.yaxis, (1, 2, 5) if high / low > 5 else (1, 1.5, 2, 3, 4, 5, 7))
+
+
+def plain_log(axis: Axis, steps: Sequence[float]) -> None:
+    """Label a log axis with plain numbers, at these multiples of each power of ten."""
+    axis.set_major_locator(LogLocator(subs=steps))
+    axis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:,.10g}"))
+    axis.set_minor_formatter(NullFormatter())
 
 
 def no_data(axes: Axes, reason: str) -> None:
