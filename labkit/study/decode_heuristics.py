@@ -9,7 +9,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ..kernels.split_kv.plans import Shape, ceil_div
+from ..kernels.sizes import ceil_div
+from ..kernels.split_kv.plans import Shape
 
 _FA3_TILE = 128
 

@@ -13,9 +13,10 @@ from ..attention import flash_attn_with_kvcache
 from ..attention.eager import machine_of, shape_of
 from ..bench import Unsupported, WrongResult, relative_error
 from ..hardware.device import l2_bytes
+from ..kernels.sizes import ceil_div
 from ..kernels.split_kv import reference
 from ..kernels.split_kv.operands import UNLIMITED, Cache, Scoring
-from ..kernels.split_kv.plans import Shape, ceil_div, plan_for
+from ..kernels.split_kv.plans import Shape, plan_for
 
 Call = Callable[[], Tensor]
 _SAMPLE_BYTES, _MOST_CALLS = 2**32, 128  # a sample's own few microseconds then stay under 1%
@@ -54,6 +55,7 @@ class Workload:
         self.rows = [rows.clone() for rows in order[1:].view(copies, batch)]
         self.lengths = [order.new_tensor(lengths) for _ in range(copies)]
         self._cache = Cache(self.k, self.v, self.lengths[0], 0, self.rows[0], None, None)
+        self._references: dict[int, Tensor] = {}
 
     def sample(self, calls: Sequence[Call], share: float = 1) -> list[Call]:
         """The calls of one timing sample, from one call for each copy."""
@@ -117,7 +119,7 @@ class Workload:
 
         By row, because a long row's results are small, and would hide among a short row's.
         """
-        rows = zip(result.cpu(), self._expected[causal], strict=True)
+        rows = zip(result.cpu(), self._expected(causal), strict=True)
         error = max(relative_error(found, expected) for found, expected in rows)
         if not error <= (limit := _ERROR_EPS * torch.finfo(self.k.dtype).eps):
             raise WrongResult(f"relative error {error:.2g} against float32, above {limit:.2g}")
@@ -135,14 +137,13 @@ class Workload:
             )
         return most, mean
 
-    @functools.cached_property
-    def _expected(self) -> dict[bool, Tensor]:
-        def attend(right: int) -> Tensor:
+    def _expected(self, causal: bool) -> Tensor:
+        right = 0 if causal or self.shape.queries == 1 else UNLIMITED
+        if right not in self._references:
             scoring = Scoring(self.shape.dim**-0.5, 0, None, UNLIMITED, right)
-            return reference.attend(self.q[0].float(), self._cache, scoring, 1)[0].cpu()
-
-        causal = attend(0)
-        return {True: causal, False: causal if self.shape.queries == 1 else attend(UNLIMITED)}
+            result = reference.attend(self.q[0].float(), self._cache, scoring, 1)[0]
+            self._references[right] = result.cpu()
+        return self._references[right]
 
 
 def _call(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Call:

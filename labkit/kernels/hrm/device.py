@@ -11,7 +11,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait, libdevice
 
-_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)  # the interpreter runs no PTX
+from ..interpreter import COMPILED
+
 _TAU = tl.constexpr(math.tau)
 
 
@@ -71,7 +72,7 @@ def landed(x):
     Left alone, the compilers stage each load to shared memory before issuing the next one, and the
     latencies add up.
     """
-    if _COMPILED:
+    if COMPILED:
         PACK: tl.constexpr = 32 // x.dtype.primitive_bitwidth
         x = tl.inline_asm_elementwise(
             "mov.b32 $0, $1;", "=r,r", [x], dtype=x.dtype, is_pure=False, pack=PACK
@@ -82,7 +83,7 @@ def landed(x):
 @triton.jit
 def silu(x):
     grown = 1 + tl.exp2(x * -1.4426950408889634)
-    if _COMPILED:  # noqa: SIM108 - Triton resolves only the statement at compile time
+    if COMPILED:  # noqa: SIM108 - Triton resolves only the statement at compile time
         y = libdevice.fast_dividef(x, grown)
     else:
         y = x / grown
@@ -110,7 +111,7 @@ def rotate(x, position, n0, HEAD_DIM: tl.constexpr, HEAD: tl.constexpr, LOG2_THE
     rate = tl.exp2(pair % (HEAD // 2) * (-2 * LOG2_THETA / HEAD_DIM)) * (1 / _TAU)
     turns = position[:, None] * tl.where(pair // (HEAD // 2) % 3 < 2, rate, 0)
     angle = (turns - tl.floor(turns + 0.5)) * _TAU
-    if _COMPILED:  # within one turn, these are good to 1e-6
+    if COMPILED:  # within one turn, these are good to 1e-6
         cos, sin = libdevice.fast_cosf(angle), libdevice.fast_sinf(angle)
     else:
         cos, sin = tl.cos(angle), tl.sin(angle)

@@ -12,6 +12,8 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..sizes import ceil_div, power_of_two
+
 
 @dataclass(frozen=True)
 class Geometry:
@@ -28,11 +30,11 @@ class Geometry:
 
     @property
     def width(self) -> int:
-        return -(-self.hidden // 16) * 16
+        return ceil_div(self.hidden, 16) * 16
 
     @property
     def head_width(self) -> int:
-        return max(16, 1 << (self.head_dim - 1).bit_length())
+        return power_of_two(self.head_dim, 16)
 
 
 class Stream(NamedTuple):

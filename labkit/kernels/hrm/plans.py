@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from ..sizes import ceil_div, power_of_two
 from .layout import Geometry
 from .tiles import Plan, Tile
 from .tuned import TUNED
@@ -20,12 +21,12 @@ def choose_plan(g: Geometry, batch: int, positions: int, itemsize: int, hopper: 
     if not hopper or itemsize != 2 or g.width % 64 or inner % 64 or g.head_width > 128:
         return default_plan(g, itemsize)
     rows = batch * positions
-    keys = min(128, max(16, 1 << (positions - 1).bit_length()))
+    keys = min(128, power_of_two(positions, 16))
     if (g.width, g.heads, g.head_width, g.mlp) == _PAPER:
         plan = TUNED[min((size for size in TUNED if size >= rows), default=max(TUNED))]
     else:
         qkv, back, gate_up = (_pipelined(rows, n) for n in (3 * inner, g.width, 2 * g.mlp))
-        plan = Plan(qkv, None, back, gate_up, back, 1 << (g.width // back.n - 1).bit_length())
+        plan = Plan(qkv, None, back, gate_up, back, power_of_two(g.width // back.n))
     # A program per head computes a whole tile of positions, so it pays only if that is well filled.
     programs = batch * g.heads
     if keys / 2 < positions <= keys and keys >= 64 >= g.head_width and programs >= _ENOUGH_HEADS:
@@ -50,14 +51,14 @@ def default_plan(g: Geometry, itemsize: int) -> Plan:
         out=out,
         gate_up=linear(2 * g.mlp, g.width),
         down=linear(g.width, g.mlp),
-        slots=1 << (g.width // out.n - 1).bit_length(),
+        slots=power_of_two(g.width // out.n),
     )
 
 
 def _pipelined(rows: int, columns: int) -> Tile:
     """The largest tile that still gives most SMs a program."""
     for m, n in ((128, 128), (64, 128), (64, 64), (64, 32)):
-        if columns % n == 0 and -(-rows // m) * (columns // n) >= _ENOUGH_TILES:
+        if columns % n == 0 and ceil_div(rows, m) * (columns // n) >= _ENOUGH_TILES:
             break
     return Tile(m, n, 64, m // 16, 3 if m == 128 else 6, tma=True, trigger=2)
 

@@ -15,7 +15,15 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from .pages import locate, prefetch
 from .softmax import INF, LOG2_E, dot, normalised, rescaled, tanh
-from .spans import ROW_BLOCKS, blocks_by_row, fixed_span, live_slots, stretch_of, visible_blocks
+from .spans import (
+    ENTRY_TAIL,
+    ROW_BLOCKS,
+    blocks_by_row,
+    fixed_span,
+    live_slots,
+    stretch_of,
+    visible_blocks,
+)
 
 _SIZES = ["extra", "capacity", "cache_rows", "batch", "queries", "workers", "left", "right"]
 _STRIDES = ["q_row", "q_token", "q_head", "k_row", "k_head", "v_row", "v_head"]
@@ -135,6 +143,6 @@ def attend_kernel(
             if lse is not None:
                 tl.store(lse + b * places + head.to(tl.int64) * queries + token, log_sum, real)
         elif workspace is not None:
-            entry = (workspace + (slot * places + place) * (BLOCK_D + 8))[:, None]
+            entry = (workspace + (slot * places + place) * (BLOCK_D + ENTRY_TAIL))[:, None]
             tl.store(entry + d, total, real[:, None])
             tl.store(entry + BLOCK_D + tl.arange(0, 2), tl.join(top, weight), real[:, None])

@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from .softmax import INF, normalised, rescaled
-from .spans import blocks_by_row, workers_of
+from .spans import ENTRY_TAIL, blocks_by_row, workers_of
 
 _SIZES = ["extra", "capacity", "cache_rows", "batch", "queries", "workers", "left", "heads"]
 
@@ -25,6 +25,7 @@ def combine_kernel(
     BLOCK_B: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_C: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):  # fmt: skip
+    ENTRY: tl.constexpr = BLOCK_D + ENTRY_TAIL
     b, places = tl.program_id(2), tl.cast(queries, tl.int64) * heads
     d, s = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C), tl.arange(0, BLOCK_S)
     if DEPENDENT:
@@ -46,7 +47,7 @@ def combine_kernel(
         top = tl.full([BLOCK_R], -INF, tl.float32)
         weight = tl.zeros([BLOCK_R], tl.float32)
         total = tl.zeros([BLOCK_R, BLOCK_C], tl.float32)
-        entry = workspace + ((slot + s) * places + place[:, None]) * (BLOCK_D + 8)  # [R, S]
+        entry = workspace + ((slot + s) * places + place[:, None]) * ENTRY  # [R, S]
         entries = entry[:, :, None] + d
         for remaining in range(spans, 0, -BLOCK_S):
             if DEPENDENT:  # in the loop, or ptxas moves it ahead of the arithmetic above
@@ -58,8 +59,8 @@ def combine_kernel(
             top, share, decay = rescaled(top, tops)
             weight = weight * decay + tl.sum(share * weights, 1)
             total = total * decay[:, None] + tl.sum(share[:, :, None] * totals, 1)
-            entry += BLOCK_S * places * (BLOCK_D + 8)
-            entries += BLOCK_S * places * (BLOCK_D + 8)
+            entry += BLOCK_S * places * ENTRY
+            entries += BLOCK_S * places * ENTRY
 
         result, log_sum = normalised(total, top, weight)
         tl.store(out + (b * places + place)[:, None] * DIM + d, result, real[:, None] & (d < DIM))

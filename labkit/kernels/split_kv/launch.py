@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from ..launcher import launch
+from ..sizes import ceil_div, power_of_two
 from .append import append_kernel
 from .attend import attend_kernel
 from .combine import combine_kernel
 from .operands import UNLIMITED, Cache, Rotary, Scoring
-from .plans import Plan, ceil_div, power_of_two, slot_count
+from .plans import ENTRY_TAIL, Plan, slot_count
 
 _APPEND_HEADS = 8
 _MOST_MERGERS = 512
@@ -24,14 +25,13 @@ def attend(
 ) -> tuple[Tensor, Tensor | None]:
     batch, queries, heads, dim = q.shape
     k, v, table, slopes, tile = cache.k, cache.v, cache.table, scoring.slopes, plan.tile
-    block_d = power_of_two(dim, 16)
-    block_b = power_of_two(batch, 32) if plan.balanced else 0
+    block_d, block_b = plan.block_d, power_of_two(batch, 32) if plan.balanced else 0
     out = q.new_empty(q.shape)
     lse = q.new_empty((batch, heads, queries), dtype=torch.float32) if with_lse else None
     workspace = None
     if plan.workers > 1:
-        slots = slot_count(batch, plan.workers, plan.balanced)
-        workspace = q.new_empty(slots * queries * heads * (block_d + 8), dtype=torch.float32)
+        entries = slot_count(batch, plan.workers, plan.balanced) * queries * heads
+        workspace = q.new_empty(entries * (block_d + ENTRY_TAIL), dtype=torch.float32)
 
     (k_row, k_token, k_head, _), (v_row, v_token, v_head, _) = k.stride(), v.stride()
     strides = (*q.stride()[:3], k_row, k_head, v_row, v_head)
@@ -43,9 +43,8 @@ def attend(
         paging = (k_row, v_row, k.shape[1], run if tile.n <= _MOST_RUNS * run else 1)
     indices = (cache.lengths, cache.rows, cache.leftpad)
     sizes = (cache.extra, cache.capacity, k.shape[0], batch, queries, plan.workers, scoring.left)
-    lanes = heads // plan.pack * ceil_div(queries * plan.pack, tile.m)
     launch(
-        attend_kernel, (lanes, plan.workers, 1 if plan.balanced else batch),
+        attend_kernel, (plan.lanes, plan.workers, 1 if plan.balanced else batch),
         (q, k, v, out, lse, workspace, *indices, table, slopes),
         (*sizes, scoring.right, ceil_div(2**32, plan.workers), scoring.scale, scoring.softcap,
          _row_stride(table), _row_stride(slopes), *[stride // align for stride in strides]),

@@ -10,6 +10,9 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ..sizes import ceil_div, power_of_two
+
+ENTRY_TAIL = 8  # floats after a partial result: its maximum, its denominator, and alignment
 ROW_BLOCKS = 2  # what the balanced schedule charges for starting on a row
 _BLOCK_ELEMENTS = 8192  # of keys; two such blocks in flight on each SM fill DRAM, and more slow it
 _SHORT_BYTES = 2**28  # up to here, weaving the splits pays
@@ -35,6 +38,10 @@ class Shape(NamedTuple):
     paged: bool
 
     @property
+    def block_d(self) -> int:
+        return power_of_two(self.dim, 16)
+
+    @property
     def cache_bytes(self) -> int:
         return 4 * self.batch * self.keys * self.kv_heads * self.dim
 
@@ -57,19 +64,13 @@ class Merge(NamedTuple):
 class Plan(NamedTuple):
     pack: int  # query heads that share a tile's keys
     tile: Tile
+    block_d: int
+    lanes: int  # tiles that cover a row's queries and heads
     workers: int  # for each row; or for all rows together, if balanced
     balanced: bool
     merge: Merge
     woven: bool = False
     per_sm: int = 0
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def power_of_two(n: int, least: int = 1) -> int:
-    return max(least, 1 << (n - 1).bit_length())
 
 
 def slot_count(batch: int, workers: int, balanced: bool) -> int:
@@ -93,7 +94,7 @@ def plan_for(shape: Shape, machine: Machine, splits: int, packed: bool | None) -
 
 def estimate_us(shape: Shape, machine: Machine, plan: Plan) -> float:
     """The time for full rows: the busiest SM's or DRAM's, whichever is longer, then the merge."""
-    tile, block_d = plan.tile, power_of_two(shape.dim, 16)
+    tile, block_d = plan.tile, shape.block_d
     blocks, rows, spans = ceil_div(shape.keys, tile.n), 1, plan.workers * shape.batch
     if plan.balanced:
         straddling = plan.workers % shape.batch != 0
@@ -142,7 +143,8 @@ def _plan(shape: Shape, machine: Machine, pack: int, m: int, workers: int, balan
     tile = _tile(shape, machine, pack, m)._replace(
         stream_q=machine.hopper and m < 64 and not balanced
     )
-    return Plan(pack, tile, workers, balanced, merge, woven, per_sm)
+    lanes = _programs(shape, pack, m, 1, True)
+    return Plan(pack, tile, shape.block_d, lanes, workers, balanced, merge, woven, per_sm)
 
 
 def _programs(shape: Shape, pack: int, m: int, workers: int, balanced: bool) -> int:
@@ -151,7 +153,7 @@ def _programs(shape: Shape, pack: int, m: int, workers: int, balanced: bool) -> 
 
 
 def _tile(shape: Shape, machine: Machine, pack: int, m: int) -> Tile:
-    block_d = power_of_two(shape.dim, 16)
+    block_d = shape.block_d
     wide = machine.hopper and m == 64 < pack * shape.queries and block_d <= 128
     n = min(128, _BLOCK_ELEMENTS * (1 + wide) // block_d)
     # Blocks in flight: one more where they are small, or where lookups delay a loop that is busy.
@@ -162,7 +164,7 @@ def _tile(shape: Shape, machine: Machine, pack: int, m: int) -> Tile:
 
 def _merge(shape: Shape, spans: int) -> Merge:
     """About 256 programs, of as few warps as will do: a sum across warps costs barriers."""
-    block_s, block_d = min(power_of_two(spans, 2), 128), power_of_two(shape.dim, 16)
+    block_s, block_d = min(power_of_two(spans, 2), 128), shape.block_d
     results = shape.batch * shape.queries * shape.heads
     elements = min(power_of_two(results * block_s * block_d // 256, 512), 4096)
     channels = min(block_d, max(16, elements // block_s))

@@ -4,21 +4,22 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import libdevice
 
+from ..interpreter import COMPILED
+
 INF = tl.constexpr(float("inf"))
 LOG2_E = tl.constexpr(1.4426950408889634)
-_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
 
 
 @triton.jit
 def dot(a, b, total):
-    if not _COMPILED:  # the interpreter cannot multiply bfloat16
+    if not COMPILED:  # the interpreter cannot multiply bfloat16
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, total)
 
 
 @triton.jit
 def tanh(x):
-    if _COMPILED:  # noqa: SIM108 - Triton resolves only the statement at compile time
+    if COMPILED:  # noqa: SIM108 - Triton resolves only the statement at compile time
         y = libdevice.tanh(x)
     else:
         y = 2 / (1 + tl.exp(tl.minimum(-2 * x, 80.0))) - 1

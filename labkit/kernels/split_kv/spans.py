@@ -10,7 +10,7 @@ import triton.language as tl
 
 from . import plans
 
-ROW_BLOCKS = tl.constexpr(plans.ROW_BLOCKS)
+ENTRY_TAIL, ROW_BLOCKS = tl.constexpr(plans.ENTRY_TAIL), tl.constexpr(plans.ROW_BLOCKS)
 
 
 @triton.jit
