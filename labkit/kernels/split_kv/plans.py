@@ -102,17 +102,17 @@ def estimate_us(shape: Shape, machine: Machine, plan: Plan) -> float:
         spans = plan.workers + straddling * min(plan.workers, shape.batch)
     crowd = ceil_div(_programs(shape, plan.pack, tile.m, plan.workers, plan.balanced), machine.sms)
 
-    block_us = 0.2 + tile.n * block_d / _BLOCK_ELEMENTS * (0.5 + 0.0025 * tile.m)
+    block_us = 0.29 + tile.n * (0.39 * block_d + 0.33 * tile.m) / _BLOCK_ELEMENTS  # loads, softmax
     block_us *= 1.15 if shape.paged else 1
-    row_us = 0.55 + 0.016 * tile.m
+    row_us = 1.45 + 0.007 * tile.m
     program_us = rows * row_us + ceil_div(blocks, plan.workers) * block_us
-    overlap = 0 if tile.m * tile.n * block_d >= 128 * _BLOCK_ELEMENTS else 0.5  # if two fit an SM
+    overlap = _two_fit(shape, tile) * (0.6 if tile.m == 64 else 0.32)
     sm_us = program_us * (crowd - overlap * (crowd - 1))
     dram_us = row_us + shape.cache_bytes / (24_200 * machine.sms) * (1.06 if crowd > 1 else 1)
     partial_bytes = 4 * block_d * shape.queries * shape.heads * spans * (spans > shape.batch)
-    merge_us = 0.9 * (plan.workers > 1) + 0.65e-6 * partial_bytes
+    merge_us = 0.8 * (plan.workers > 1) + 1.06e-6 * partial_bytes
     schedule_us = plan.balanced * (1.1 + 0.4 * rows + 0.025 * tile.m)
-    return 2.5 + (sm_us**5 + dram_us**5) ** 0.2 + merge_us + schedule_us
+    return 1 + (sm_us**4 + dram_us**4) ** 0.25 + merge_us + schedule_us
 
 
 def _candidates(shape: Shape, machine: Machine, splits: int, pack: int) -> Iterator[Plan]:
@@ -120,10 +120,12 @@ def _candidates(shape: Shape, machine: Machine, splits: int, pack: int) -> Itera
     for m in (16, 32, 64, 128):
         if m > min(tallest, power_of_two(pack * shape.queries, 16)):
             return
-        lanes, n = _programs(shape, pack, m, 1, True), _tile(shape, machine, pack, m).n
-        blocks = max(1, ceil_div(shape.keys, n))
-        filling = max(1, min(machine.sms // (lanes * shape.batch), blocks, 128))
-        for count in [splits] if splits else sorted({min(c, blocks) for c in (1, 2, 3, filling)}):
+        lanes, tile = _programs(shape, pack, m, 1, True), _tile(shape, machine, pack, m)
+        blocks = max(1, ceil_div(shape.keys, tile.n))
+        crowds = (1, 2) if _two_fit(shape, tile) else (1,)
+        filling = [crowd * machine.sms // (lanes * shape.batch) for crowd in crowds]
+        counts = sorted({max(1, min(count, blocks, 128)) for count in (1, 2, 3, *filling)})
+        for count in [splits] if splits else counts:
             yield _plan(shape, machine, pack, m, count, False)
         workers = max(2, machine.sms // lanes)
         in_32_bits = (workers + 1) * shape.batch * (blocks + ROW_BLOCKS) < 2**31
@@ -150,6 +152,11 @@ def _plan(shape: Shape, machine: Machine, pack: int, m: int, workers: int, balan
 def _programs(shape: Shape, pack: int, m: int, workers: int, balanced: bool) -> int:
     lanes = shape.heads // pack * ceil_div(pack * shape.queries, m)
     return lanes * workers * (1 if balanced else shape.batch)
+
+
+def _two_fit(shape: Shape, tile: Tile) -> bool:
+    """Whether two programs can share an SM, where each hides some of the other's waiting."""
+    return tile.m * tile.n * shape.block_d < 128 * _BLOCK_ELEMENTS
 
 
 def _tile(shape: Shape, machine: Machine, pack: int, m: int) -> Tile:
