@@ -12,6 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from labkit.decoder import Architecture
 from labkit.hrm import HRM, tiers
 from labkit.study import hrm_hit_rate
 
@@ -24,6 +25,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 KERNEL_DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SMALL = {"seq_len": 9, "vocab_size": 7, "hidden_size": 32, "num_heads": 2, "halt_max_steps": 2}
 SMALL |= {"H_layers": 1, "L_layers": 1, "H_cycles": 2, "L_cycles": 2, "forward_dtype": "float32"}
+TINY = Architecture("tiny", 2, 64, 4, 2, 32, 192, 96, qkv_bias=True)
 PAPER = {"hidden_size": 512, "num_heads": 8, "H_layers": 4, "L_layers": 4, "vocab_size": 32}
 PAPER |= {"forward_dtype": "bfloat16"}
 

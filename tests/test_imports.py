@@ -13,6 +13,8 @@ MAY_IMPORT = {
     "hrm": {"kernels", "hardware"},
     "attention": {"kernels", "hardware"},
     "bench": {"hardware", "kernels", "results"},
+    "decoder": {"attention", "hardware", "kernels"},
+    "cost": {"bench", "decoder", "hardware", "kernels", "results"},
     "report": {"results"},
 }
 
@@ -48,6 +50,6 @@ def test_importing_does_not_load(modules, absent):
 
 def test_the_study_imports_without_triton():
     modules = "labkit.hrm, labkit.bench, labkit.study.study, labkit.study.hrm_hit_rate"
-    modules += ", labkit.attention, labkit.study.decode_peers"
+    modules += ", labkit.attention, labkit.study.decode_peers, labkit.cost"
     done = python("-c", f"import sys; sys.modules['triton'] = None; import {modules}")
     assert done.returncode == 0, done.stderr

@@ -1,13 +1,12 @@
 """Send checked arguments to the kernels or to the torch path."""
 
-import contextlib
 import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..hardware.device import is_hopper, runs_triton
+from ..hardware.device import is_hopper, made_current, runs_triton
 from ..kernels.split_kv import plans, reference
 from ..kernels.split_kv.operands import UNLIMITED, Cache, Rotary, Scoring
 
@@ -47,7 +46,7 @@ def attend(
         with torch.autocast(q.device.type, enabled=False):
             return list(reference.attend(q, cache, scoring, splits)[: 1 + with_lse])
     plan = plans.plan_for(shape_of(q, cache, left), machine, splits, packed)
-    with _current(q.device):
+    with made_current(q.device):
         out, lse = _launch().attend(_dense(q), cache, scoring, plan, with_lse, machine.hopper)
     return [out, lse] if with_lse else [out]
 
@@ -56,7 +55,7 @@ def append(q: Tensor, cache: Cache, k: Tensor, v: Tensor | None, rotary: Rotary 
     """Returns the queries to attend with."""
     if (machine := machine_of(q.device)) is None:
         return reference.append(q, cache, k, v, rotary)
-    with _current(q.device):
+    with made_current(q.device):
         return _launch().append(
             _dense(q), _dense_indices(cache), _dense(k), _dense(v), rotary, machine.hopper
         )
@@ -70,13 +69,6 @@ def _dense_indices(cache: Cache) -> Cache:
 def _dense(x: Any) -> Any:
     """With a last stride of 1."""
     return x if x is None or x.stride(-1) == 1 else x.contiguous()
-
-
-def _current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """Triton launches on the current GPU."""
-    if device.type == "cuda" and device.index != torch.cuda.current_device():
-        return torch.cuda.device(device)
-    return contextlib.nullcontext()
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Load latency and read bandwidth, for a working set inside L2 and one far outside every cache."""
+"""Load latency and read bandwidth of a working set. A CPU's are one core's."""
 
 from __future__ import annotations
 
@@ -11,13 +11,16 @@ import torch
 from torch import Tensor
 
 from ..hardware.device import l2_bytes, last_cache_bytes, runs_triton
+from ..kernels.sizes import ceil_div
 from ..results import Row
 from .outcomes import Unsupported, WrongResult
-from .samplers import Work
+from .samplers import Work, cache_flusher
 from .timing import Timing, time_variants
 
 _LINE_WORDS = 16  # int64 words in a 128-byte line
-_HOPS = 2048
+_HOPS = 4096
+_L1_BYTES = 2**19  # no GPU's is larger
+_WARMED_CACHES = 3  # a set up to this many times the last cache is walked once before the timing
 
 
 def working_set_bytes(tier: str, device: torch.device) -> int:
@@ -34,47 +37,57 @@ def memory_probe(tier: str, device: torch.device, *, seed: int = 0, **timing: An
     """`load_latency`, `bandwidth` and `working_set` of "sram" or "dram". A CPU's are one core's."""
     if device.type != "cpu" and not runs_triton(device):
         raise Unsupported("the probes need a CPU, or Triton on an NVIDIA GPU from Ampere on")
-    size = working_set_bytes(tier, device)
-    chase = _chaser(random_cycle(size, seed).to(device), warm=tier == "sram")
-    hops = _HOPS if device.type == "cuda" else 8 * _HOPS
-    walk = _time_doubled(chase, hops, device, timing)
-    per_load = replace(walk, samples_us=tuple(1e3 * time / (2 * hops) for time in walk.samples_us))
-    del chase
-    stream, streamed = _streamer(size, device)
-    passes = max(1, (2**31 if device.type == "cuda" else 2**25) // streamed)
-    read = _time_doubled(stream, passes, device, timing)
-    cache = "warm" if tier == "sram" else "cold"
-    rate = read.rate_row(tier, "bandwidth", 2 * passes * streamed / 1e9, "GB/s")
+    size, cache = working_set_bytes(tier, device), "warm" if tier == "sram" else "cold"
+    probed = load_latency(size, device, seed=seed, **timing), read_bandwidth(size, device, **timing)
     return [
-        replace(per_load.row(tier, "load_latency"), unit="ns", cache=cache),
-        replace(rate, cache=cache, note=f"{streamed} bytes, {2 * passes} passes"),
+        *(replace(row, variant=tier, cache=cache) for row in probed),
         Row(tier, "working_set", size, "B"),
         Row(tier, "cache_size", (l2_bytes if tier == "sram" else last_cache_bytes)(device), "B"),
     ]
 
 
-def random_cycle(size_bytes: int, seed: int) -> Tensor:
+def load_latency(size: int, device: torch.device, *, seed: int = 0, **timing: Any) -> Row:
+    """A chain of twice the loads, less one of once: a launch's cost and its empty L1 drop out."""
+    if device.type != "cpu" and not runs_triton(device):
+        raise Unsupported("a chain of loads needs a CPU, or Triton on an NVIDIA GPU from Ampere on")
+    hops = _HOPS * (8 if device.type == "cpu" or size <= _L1_BYTES else 1)
+    once, twice = _time_doubled(_chaser(random_cycle(size, seed, device)), hops, device, timing)
+    each = tuple(1e3 * (time - once.median_us) / hops for time in twice.samples_us)
+    return replace(replace(twice, samples_us=each).row("chase", "load_latency"), unit="ns")
+
+
+def read_bandwidth(size: int, device: torch.device, **timing: Any) -> Row:
+    """Of reading the set again and again. The note gives the bytes that it really had."""
+    stream, streamed, note = _streamer(size, device)
+    passes = max(1, (2**25 if device.type == "cpu" else 2**31) // streamed)
+    twice = _time_doubled(stream, passes, device, timing)[1]
+    row = twice.rate_row("read", "bandwidth", 2 * passes * streamed / 1e9, "GB/s")
+    return replace(row, note=f"{note}, {2 * passes} passes")
+
+
+def random_cycle(size_bytes: int, seed: int, device: torch.device | None = None) -> Tensor:
     """A table in which each 128-byte line names the next, in one random cycle through them all."""
     lines = size_bytes // (8 * _LINE_WORDS)
     order = torch.randperm(lines, generator=torch.Generator().manual_seed(seed)) * _LINE_WORDS
-    table = torch.zeros(lines * _LINE_WORDS, dtype=torch.int64)
+    order = order.to(device)
+    table = order.new_zeros(lines * _LINE_WORDS)
     table[order] = order.roll(-1)
     return table
 
 
 def _time_doubled(
     make: Callable[[int], Work], count: int, device: torch.device, timing: dict[str, Any]
-) -> Timing:
-    """Time `2 * count` repeats, and refuse the figure unless that takes about twice `count`."""
+) -> tuple[Timing, Timing]:
+    """Time `count` repeats and twice as many, and refuse unless that takes about twice as long."""
     timings = time_variants({"once": make(count), "twice": make(2 * count)}, device, **timing)
     # The fastest samples, since a busy neighbour says nothing about whether loads were dropped.
     growth = min(timings["twice"].samples_us) / min(timings["once"].samples_us)
     if not 1.4 < growth < 2.8:
         raise WrongResult(f"twice the loads took {growth:.2f} times as long")
-    return timings["twice"]
+    return timings["once"], timings["twice"]
 
 
-def _chaser(table: Tensor, warm: bool) -> Callable[[int], Work]:
+def _chaser(table: Tensor) -> Callable[[int], Work]:
     """Each call goes on from where the last stopped, so a large table is never re-read soon."""
     cursor = table.new_zeros(1)
     if table.is_cuda:
@@ -87,7 +100,9 @@ def _chaser(table: Tensor, warm: bool) -> Callable[[int], Work]:
     chase(table, cursor, 64)
     if int(cursor) != expected:
         raise WrongResult("the chain of loads ended in the wrong place")
-    if warm:
+    if table.is_cuda:  # writing the table left some of it in L2
+        cache_flusher(table.device)()
+    if table.nbytes <= _WARMED_CACHES * (last_cache_bytes(table.device) or 2**25):
         chase(table, cursor, len(table) // _LINE_WORDS)
     return lambda hops: lambda: chase(table, cursor, hops)
 
@@ -103,18 +118,28 @@ def _chase_on_cpu(table: Tensor, cursor: Tensor, hops: int) -> None:
     cursor[0] = int(path[-1])
 
 
-def _streamer(size: int, device: torch.device) -> tuple[Callable[[int], Work], int]:
+def _streamer(size: int, device: torch.device) -> tuple[Callable[[int], Work], int, str]:
+    """A maker of work for some passes, the bytes that a pass reads, and what the set is."""
     if device.type == "cpu":
         words = np.arange(size // 4, dtype=np.int32)
-        return lambda n: lambda: np.broadcast_to(words, (n, len(words))).max(axis=1), words.nbytes
-    from ..kernels.probes import STREAM_BLOCK, stream, stream_reference
+        shape, note = words.shape, f"{words.nbytes} bytes"
+        return lambda n: lambda: np.broadcast_to(words, (n, *shape)).max(1), words.nbytes, note
+    if not runs_triton(device):
+        ones = torch.ones(size // 4, device=device)
+        if ones.nbytes < 2**23:
+            raise Unsupported("without Triton, a set under 8 MiB would only time its launch")
+        return lambda n: lambda: [ones.sum() for _ in range(n)], ones.nbytes, f"{size} bytes"
+    from ..kernels.probes import STREAM_BLOCK, shared_stream, stream, stream_reference
 
-    programs = 2 * torch.cuda.get_device_properties(device).multi_processor_count
-    programs = min(programs, size // (4 * STREAM_BLOCK))
-    length = size // 4 // (programs * STREAM_BLOCK) * programs * STREAM_BLOCK
+    sms = torch.cuda.get_device_properties(device).multi_processor_count
+    blocks = ceil_div(size, 4 * STREAM_BLOCK)
+    shared = blocks < 2 * sms
+    programs, kernel = (sms, shared_stream) if shared else (2 * sms, stream)
+    length = (blocks if shared else round(blocks / programs) * programs) * STREAM_BLOCK
     data = torch.randint(-(2**15), 2**15, (length,), dtype=torch.int32, device=device)
-    sums = torch.zeros(programs, dtype=torch.int64, device=device)
-    stream(data, sums, 2)
-    if int(sums.sum()) != stream_reference(data, 2):
+    sums, readers = torch.zeros(programs, dtype=torch.int64, device=device), sms if shared else 1
+    kernel(data, sums, 2)
+    if int(sums.sum()) != readers * stream_reference(data, 2):
         raise WrongResult("the streaming sum is wrong")
-    return lambda passes: lambda: stream(data, sums, passes), data.nbytes
+    note = f"{data.nbytes} bytes" + ", all read by every SM" * shared
+    return lambda passes: lambda: kernel(data, sums, passes), readers * data.nbytes, note

@@ -1,3 +1,6 @@
-"""What device this is, and its sensors."""
+"""What device this is, what it can do, and its sensors."""
 
-__all__: list[str] = []
+from .detection import detect
+from .specs import DeviceSpec, devices, find_device
+
+__all__ = ["DeviceSpec", "detect", "devices", "find_device"]

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import platform
 import re
 import subprocess
 from pathlib import Path
+from typing import Any
 
 import torch
 
 _CPU_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
+_L1_KIB = {(7, 0): 128, (7, 5): 96, (8, 0): 192, (8, 6): 128, (8, 7): 192, (8, 9): 128}
+_L1_KIB |= {(9, 0): 256, (10, 0): 256, (12, 0): 128}
 
 
 def resolve_device(name: str) -> torch.device:
@@ -77,6 +81,21 @@ def last_cache_bytes(device: torch.device) -> int | None:
     if device.type == "cpu":
         return max(_cpu_caches().values(), default=None)
     return l2_bytes(device)
+
+
+def made_current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Triton launches on the current GPU."""
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
+        return torch.cuda.device(device)
+    return contextlib.nullcontext()
+
+
+def cache_sizes(device: torch.device) -> dict[int, int]:
+    """Bytes by level, as far as they are known. A GPU's L1 is one SM's, with its shared memory."""
+    if device.type != "cuda":
+        return _cpu_caches() if device.type == "cpu" else {}
+    kib = None if torch.version.hip else _L1_KIB.get(torch.cuda.get_device_capability(device))
+    return ({1: 1024 * kib} if kib else {}) | {2: l2_bytes(device) or 0}
 
 
 def synchronize(device: torch.device) -> None:

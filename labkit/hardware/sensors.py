@@ -1,4 +1,4 @@
-"""Utilisation, power, temperature and clock of an NVIDIA GPU, read through NVML."""
+"""Utilisation, power, energy, temperature and clock of an NVIDIA GPU, read through NVML."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ class Sensors:
         try:
             nvml: Any = importlib.import_module("pynvml")
             nvml.nvmlInit()
+            if "MIG" in torch.cuda.get_device_name(device).split():
+                raise SensorUnavailable("a MIG slice has no sensors of its own")
             # NVML numbers cards in its own order and ignores CUDA_VISIBLE_DEVICES.
             uuid = f"GPU-{torch.cuda.get_device_properties(device).uuid}"
             card = nvml.nvmlDeviceGetHandleByUUID(uuid)
@@ -34,10 +36,12 @@ class Sensors:
             "power": lambda: nvml.nvmlDeviceGetPowerUsage(card) / 1000,
             "temperature": lambda: nvml.nvmlDeviceGetTemperature(card, nvml.NVML_TEMPERATURE_GPU),
             "sm_clock": lambda: nvml.nvmlDeviceGetClockInfo(card, nvml.NVML_CLOCK_SM),
+            "energy": lambda: nvml.nvmlDeviceGetTotalEnergyConsumption(card) / 1000,
+            "instant_power": lambda: _instant_milliwatts(nvml, card) / 1000,
         }
 
     def read(self, name: str) -> float:
-        """One of `UNITS`, in its unit."""
+        """One of `UNITS`, in its unit; `energy`, a counter in J; or `instant_power` in W."""
         try:
             return float(self._readers[name]())
         except self._nvml.NVMLError as error:
@@ -45,6 +49,16 @@ class Sensors:
 
     def driver(self) -> str:
         return str(self._nvml.nvmlSystemGetDriverVersion())
+
+
+def _instant_milliwatts(nvml: Any, card: Any) -> float:
+    """`power` is a mean over as much as a second, and this is not."""
+    if not hasattr(nvml, "NVML_FI_DEV_POWER_INSTANT"):
+        raise SensorUnavailable("NVML: this version has no instant power")
+    (field,) = nvml.nvmlDeviceGetFieldValues(card, [nvml.NVML_FI_DEV_POWER_INSTANT])
+    if field.nvmlReturn:
+        raise nvml.NVMLError(field.nvmlReturn)
+    return float(field.value.uiVal)
 
 
 def driver_version(device: torch.device) -> str | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from triton.runtime import driver
 
 _SMALL_SHARED = 48 * 1024  # Triton allows a kernel more than its own size only above this
 _compiled: dict[Any, tuple[Any, Any]] = {}
+watchers: list[Callable[[Any, Sequence[Any]], None]] = []  # told of each kernel and its arguments
 
 
 def launch(
@@ -34,6 +35,8 @@ def launch(
     if device.type != "cuda":  # the interpreter
         kernel[grid](*args, **options)
         return
+    for watcher in watchers:
+        watcher(kernel, args)
     key = (id(kernel), device.index, per_sm, *kinds, *constants, *options.values())
     if key not in _compiled:
         compiled = kernel.warmup(*args, grid=grid, **options)

@@ -56,6 +56,10 @@ _STYLES |= {
     "fa3_heuristic": Style("#009E73", "X"),
     "one_split": Style("#999999", "v"),
     "best": Style("#000000", "*"),
+    "level_1": Style("#999999", "v"),
+    "level_2": Style("#0072B2", "o"),
+    "level_3": Style("#E69F00", "x"),
+    "level_4": Style("#000000", "+"),
 }
 
 
@@ -63,6 +67,11 @@ def style_of(variant: str) -> Style:
     """Depends on the name alone, not on what else is in the figure."""
     code = zlib.crc32(variant.encode())
     return _STYLES.get(variant, Style(_COLORS[code % 8], _MARKERS[code // 8 % 8]))
+
+
+def nth_style(index: int) -> Style:
+    """For series that a user names, such as models, which must differ within one figure."""
+    return Style(_COLORS[index % 8], _MARKERS[(index + index // 8) % 8])
 
 
 def themed() -> AbstractContextManager[Any]:

@@ -26,7 +26,7 @@ from ..report.figures import render_figure
 from ..report.tables import markdown_text, render_table
 from ..results import Run, read_run, writer
 from ..results.reader import read_record
-from ..results.rows import COLUMNS, FAULTS
+from ..results.rows import ARTIFACTS, COLUMNS, FAULTS
 from ..results.writer import describe
 from . import provenance
 from .cells import check_injected
@@ -124,6 +124,11 @@ class Study:
         """The run as it is on disk: the only source for figures, tables and findings."""
         with self._holding():
             return read_run(self.folder)
+
+    def artifact(self, name: str) -> Path:
+        """Where a point keeps a file that is not a number, such as a trace."""
+        (self.folder / ARTIFACTS).mkdir(exist_ok=True)
+        return self.folder / ARTIFACTS / name
 
     def save_figure(self, name: str, figure: Figure) -> None:
         """Write `<name>.pdf` and `<name>.png`, and show the figure."""

@@ -136,6 +136,7 @@ def test_sensors_find_the_card_by_uuid_and_report_watts(monkeypatch):
     )
     monkeypatch.setitem(sys.modules, "pynvml", nvml)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid="ours"))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "NVIDIA L4")
     card = sensors.Sensors(torch.device("cuda:0"))
     assert card.read("power") == 312
     with pytest.raises(sensors.SensorUnavailable, match="Not Supported"):

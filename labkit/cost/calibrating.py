@@ -1,0 +1,97 @@
+"""Take a calibration's measurements: operations alone, then a few made-up decoders whole."""
+
+from __future__ import annotations
+
+import random
+import time
+from collections import defaultdict
+from dataclasses import replace
+
+import torch
+
+from ..bench.energy import measure_draw
+from ..bench.sustained import time_sustained
+from ..decoder import Decoder
+from ..hardware import DeviceSpec
+from ..hardware.device import device_name, last_cache_bytes
+from .calibration import Calibration, Observation
+from .generation import start_generation
+from .op_timing import OpTimer
+from .operations import Op, Workload, work_of
+from .predictors import Prior
+from .scope import LAYOUTS, Scope, draw_workload
+
+# Of `Scope.shapes`. A kind that is not here gets the least.
+_SHARES = {"matmul": 1, "tt_inner": 0.25, "tt_outer": 0.35, "attention_16": 0.15}
+_SHARES |= dict.fromkeys(["attention_8", "attention_4", "prefill_attention", "route"], 0.1)
+_LEAST_SHARE, _LEAST_SHAPES = 0.06, 6
+_LONGEST_OP_US, _LONGEST_PREFILL_US = 5e3, 60e3  # by the prior, which is near the roofline
+_DRAWS_A_SHAPE = 3
+_ENERGY_SECONDS, _ENERGY_DECODERS = 0.7, 12
+
+
+def measure_calibration(
+    spec: DeviceSpec, dtype: torch.dtype, scope: Scope, device: torch.device, seed: int
+) -> Calibration:
+    start, rng, prior = time.perf_counter(), random.Random(seed), Prior(spec, dtype)
+    room = torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else 2**31
+    pool = min(
+        room // 4, 2**31 if device.type == "cuda" else 2 * (last_cache_bytes(device) or 2**26)
+    )
+    pool = max(pool - pool % 2**20, 2**25)
+    chosen = choose_ops(rng, scope, prior, pool)
+    op_us = OpTimer(pool, dtype, device).time_us(chosen, lambda op: prior.op_us(op.kind, op.sizes))
+    decoders = [
+        _observe(_choose_decoder(rng, scope, prior, room), dtype, device, at < _ENERGY_DECODERS)
+        for at in range(scope.decoders)
+    ]
+    about = {"device": device_name(device), "torch": str(torch.__version__), "seed": seed}
+    about["seconds"] = round(time.perf_counter() - start, 1)
+    return Calibration(spec, dtype, scope, op_us, decoders, about)
+
+
+def choose_ops(rng: random.Random, scope: Scope, prior: Prior, most_bytes: int) -> list[Op]:
+    """From made-up workloads, so that the shapes lie where real ones do. Most are from steps."""
+    found: dict[str, dict[Op, None]] = defaultdict(dict)
+    for at in range(_DRAWS_A_SHAPE * scope.shapes):
+        workload = draw_workload(rng, scope, prior.item, any_layout=at % 2 == 0)
+        for kind, sizes, _ in workload.prefill() if at % 3 == 0 else workload.step():
+            quota = max(_LEAST_SHAPES, _SHARES.get(kind, _LEAST_SHARE) * scope.shapes)
+            compiles = kind == "attention_16" and at % 2 == 0 and sizes[2:] not in LAYOUTS
+            fits = work_of(kind, sizes, prior.item)[1] <= most_bytes
+            if (
+                len(found[kind]) < quota
+                and fits
+                and not compiles
+                and prior.op_us(kind, sizes) < _LONGEST_OP_US
+            ):
+                found[kind][Op(kind, sizes)] = None
+    return [op for ops in found.values() for op in ops]
+
+
+def _choose_decoder(rng: random.Random, scope: Scope, prior: Prior, room: int) -> Workload:
+    for _ in range(10_000):
+        workload = draw_workload(rng, scope, prior.item, any_layout=False)
+        if not prior.on_gpu:  # whose layers cost the same however many there are
+            workload = replace(workload, architecture=replace(workload.architecture, layers=3))
+        if (
+            workload.peak_bytes() < room
+            and prior.total_us(workload.prefill()) < _LONGEST_PREFILL_US
+        ):
+            return workload
+    raise ValueError("every decoder in the scope is too large to time here; choose a smaller scope")
+
+
+def build_decoder(workload: Workload, dtype: torch.dtype, device: torch.device) -> Decoder:
+    return Decoder(workload.architecture, **vars(workload.settings), dtype=dtype, device=device)
+
+
+def _observe(
+    workload: Workload, dtype: torch.dtype, device: torch.device, energy: bool
+) -> Observation:
+    sizes = workload.batch_size, workload.context, workload.new_tokens
+    run = start_generation(build_decoder(workload, dtype, device), *sizes)
+    ttft = time_sustained(run.prefill, device, samples=3).median_us
+    tpot = time_sustained(run.decode, device, calls=run.steps, samples=3).median_us
+    watts = measure_draw(run.decode, device, _ENERGY_SECONDS).watts if energy else {}
+    return Observation(workload, ttft, tpot, watts.get("counter", watts.get("power")))

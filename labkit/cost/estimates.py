@@ -1,0 +1,69 @@
+"""What the cost model answers with. Times are in milliseconds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..bench import Timing
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """With one new token there is no step, and what concerns one is None."""
+
+    ttft_ms: float
+    ttft_interval_ms: tuple[float, float]
+    ttft_roofline_ms: float
+    prefill_flops: int
+    peak_bytes: int
+    fits: bool | None  # in the device's memory, where that is known
+    calibrated: bool
+    label: str  # ESTIMATED, or PROJECTED for a device that was not run
+    extrapolated: tuple[str, ...]  # each way in which it lies outside the calibration
+    tpot_ms: float | None = None
+    tpot_interval_ms: tuple[float, float] | None = None
+    tpot_roofline_ms: float | None = None
+    tokens_per_s: float | None = None  # of the whole batch, while decoding
+    bytes_per_token: float | None = None  # a step's traffic over the batch size
+    weight_bytes_read: int | None = None  # by a step
+    kv_bytes_read: int | None = None  # by a step, of the tokens before it
+
+
+@dataclass(frozen=True)
+class Energy:
+    """Of a decoded token. Without a figure, `level` is None too, and `note` says why."""
+
+    joules_per_token: float | None
+    level: int | None  # the one that was really used
+    label: str | None
+    method: str
+    note: str = ""  # why each higher level that was asked for was not used, and any warning
+    above_idle_joules: float | None = None  # at levels 3 and 4
+
+
+@dataclass(frozen=True)
+class Profile:
+    ttft: Timing  # these two hold the samples, in microseconds
+    tpot: Timing | None
+    batch_size: int
+    bytes_per_token: float | None  # counted, not measured
+    peak_bytes: int
+    energy: Energy  # at the highest level that could be had
+    energy_levels: dict[int, Energy]
+
+    @property
+    def ttft_ms(self) -> float:
+        return self.ttft.median_us / 1e3
+
+    @property
+    def tpot_ms(self) -> float | None:
+        return self.tpot.median_us / 1e3 if self.tpot else None
+
+    @property
+    def tokens_per_s(self) -> float | None:
+        """Of the whole batch, while decoding."""
+        return 1e6 * self.batch_size / self.tpot.median_us if self.tpot else None
+
+    @property
+    def joules_per_token(self) -> float | None:
+        return self.energy.joules_per_token

@@ -1,0 +1,75 @@
+"""FLOPs and least traffic of one torch operator. A multiply-add is two FLOPs."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import flop_registry
+
+_PRODUCTS = re.compile(
+    r"mm|matmul|conv|attention|transformer|rnn|lstm|gru|linalg_(?!vector)|fft|cdist|linear(?![123]d)"
+)
+_NO_TRAFFIC = re.compile(r"(new_)?empty.*|_unsafe_view|_reshape_alias|lift_fresh|resize_|set_")
+_WRITES_ONLY = re.compile(r"(new_(zeros|ones|full))|.*_like|(copy|fill|zero|normal|uniform)_")
+_GATHERS = {"embedding", "index", "index_select", "gather", "take"}
+_SCATTERS = re.compile(r"_?(index_(put|put_impl|copy|add)|scatter(_add)?)_")
+
+
+def attention_flops(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[int, int]:
+    """For the pairs that are seen, and for those that a causal mask (top left) hides."""
+    queries, keys = q.shape[-2], k.shape[-2]
+    each = 2 * math.prod(q.shape[:-2]) * (q.shape[-1] + v.shape[-1])
+    side = min(queries, keys)
+    hidden = side * keys - side * (side + 1) // 2 if causal else 0
+    return each * (queries * keys - hidden), each * hidden
+
+
+def operator_flops(
+    op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any
+) -> tuple[int, int] | None:
+    """As `attention_flops`. None where the operator may multiply matrices but has no formula."""
+    name = op._opname
+    if op.namespace == "aten" and name.startswith("_scaled_dot") and "backward" not in name:
+        given = dict(zip((a.name for a in op._schema.arguments), args, strict=False)) | dict(kwargs)
+        return attention_flops(args[0], args[1], args[2], given.get("is_causal", False))
+    if op.overloadpacket in flop_registry:
+        return flop_registry[op.overloadpacket](*args, **kwargs, out_val=out), 0
+    if op.namespace != "aten":
+        return None
+    if name in ("mv", "dot", "vdot", "addmv"):
+        return 2 * args[name == "addmv"].numel(), 0
+    return None if _PRODUCTS.search(name) else (0, 0)
+
+
+def operator_bytes(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) -> int:
+    """Each input read once, and each result written once. A lookup reads only what it finds."""
+    name = op._opname
+    if op.is_view or torch.Tag.inplace_view in op.tags or _NO_TRAFFIC.fullmatch(name):
+        return 0
+    inputs = args, {key: value for key, value in kwargs.items() if key != "out"}
+    if name in _GATHERS:
+        return tensor_bytes(args[1:]) + 2 * tensor_bytes(out)
+    if _SCATTERS.fullmatch(name):
+        return tensor_bytes(args[1:]) + tensor_bytes(list(_tensors(args))[-1])
+    if name.startswith("_scaled_dot") and "backward" not in name:
+        out = out[0]  # the rest is kept for a backward pass
+    return tensor_bytes(args[1:] if _WRITES_ONLY.fullmatch(name) else inputs) + tensor_bytes(out)
+
+
+def tensor_bytes(tree: Any) -> int:
+    """A tensor that is given twice counts once, and so does an element that is broadcast."""
+    return sum(
+        x.element_size()
+        * math.prod(n if step else min(n, 1) for n, step in zip(x.shape, x.stride(), strict=True))
+        for x in {id(x): x for x in _tensors(tree)}.values()
+    )
+
+
+def _tensors(tree: Any) -> Iterator[Tensor]:
+    return (x for x in tree_leaves(tree) if isinstance(x, Tensor) and x.layout == torch.strided)

@@ -1,0 +1,158 @@
+"""Greedy generation as two pieces of work that can be repeated: the prefill, and the steps."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import warnings
+from typing import Any
+
+import torch
+
+from ..bench.memory import peak_memory, storage_bytes
+from ..bench.samplers import Work
+from ..decoder import Decoder
+from ..decoder.settings import whole
+from ..kernels.graphs import capture
+from .counting import count
+from .operations import Workload
+
+State = tuple[torch.Tensor, Any]  # the last token, and the cache
+
+
+class Generation:
+    """Making one runs each piece once, which compiles it and finds the peak memory."""
+
+    device: torch.device
+    batch_size: int
+    steps: int
+    graphed = False
+    peak_bytes: int  # of tensors, with the weights; without cuBLAS's workspace
+
+    def prefill(self) -> None:
+        raise NotImplementedError
+
+    def decode(self) -> None:
+        """Go back to the end of the prompt, and take every step."""
+        raise NotImplementedError
+
+    def step_work(self) -> tuple[float, float] | None:
+        """FLOPs and bytes of one step, or None if some kernel has no formula."""
+        raise NotImplementedError
+
+
+def start_generation(
+    model: Any, batch_size: int, context: int, new_tokens: int, graph: bool = True
+) -> Generation:
+    sizes = (
+        whole("batch_size", batch_size),
+        whole("context", context),
+        whole("new_tokens", new_tokens),
+    )
+    if isinstance(model, Decoder):
+        return DecoderGeneration(model, *sizes, graph)
+    if not (hasattr(model, "generate") and hasattr(model, "config")):
+        kind = type(model).__name__
+        raise TypeError(f"model is a {kind}; give a Decoder or a Hugging Face causal model")
+    return TransformersGeneration(model, *sizes)
+
+
+class DecoderGeneration(Generation):
+    def __init__(
+        self, model: Decoder, batch_size: int, context: int, new_tokens: int, graph: bool
+    ) -> None:
+        sizes, item = (batch_size, context, new_tokens), model.gain.element_size()
+        self.workload = Workload(model.architecture, *sizes, model.settings, item)
+        self.device, self.batch_size, self.steps = model.gain.device, batch_size, new_tokens - 1
+        self.graphed = graph and self.device.type == "cuda"
+        self.prompt = torch.randint(model.architecture.vocab, sizes[:2], device=self.device)
+        self.token = token = self.prompt.new_zeros(batch_size)
+        self._cache = cache = model.new_cache(batch_size, self.workload.capacity)
+        prompt = self.prompt
+        pieces: list[Work] = [lambda: torch.argmax(model(prompt, cache), -1, out=token)]
+        pieces += [lambda: torch.argmax(model.step(token, cache), -1, out=token)] * (self.steps > 0)
+
+        def prepared(work: Work) -> Work:
+            if self.graphed:
+                return capture(work, self.device)[0].replay
+            work()
+            return work
+
+        small = model.embedding[:8]
+        prepared(lambda: torch.addmm(small[:, 0], small, small.T) @ small)  # cuBLAS's workspaces
+        self._pieces: list[Work] = []
+        peak = peak_memory(lambda: self._pieces.extend(map(prepared, pieces)), self.device)
+        held = storage_bytes(list(model.parameters()), vars(cache), prompt, token)
+        self.peak_bytes, self._model = held + peak.above_baseline_bytes, model
+
+    def prefill(self) -> None:
+        self._pieces[0]()
+
+    def decode(self) -> None:
+        self._cache.rewind(self.workload.context)
+        for _ in range(self.steps):
+            self._pieces[1]()
+
+    def step_work(self) -> tuple[float, float]:
+        return self.workload.totals(self.workload.step())[:2]
+
+
+class TransformersGeneration(Generation):
+    """Eager, with the model's default cache, as `generate` runs it."""
+
+    def __init__(self, model: Any, batch_size: int, context: int, new_tokens: int) -> None:
+        config = model.config.get_text_config()
+        if model.config.is_encoder_decoder:
+            raise TypeError(f"{type(model).__name__} is an encoder-decoder, not a causal model")
+        limit, needed = getattr(config, "max_position_embeddings", None), context + new_tokens - 1
+        if limit and needed > limit:
+            raise ValueError(
+                f"context and new_tokens need {needed} positions; the model has {limit}"
+            )
+        if model.training:
+            warnings.warn("the model is in training mode; call model.eval()", stacklevel=4)
+        self._model, self.device = model, model.device
+        self.batch_size, self.steps = batch_size, new_tokens - 1
+        self.prompt = torch.randint(config.vocab_size, (batch_size, context), device=self.device)
+        last_only = "logits_to_keep" in inspect.signature(model.forward).parameters
+        self._options = {"use_cache": True} | ({"logits_to_keep": 1} if last_only else {})
+
+        def once() -> None:
+            self._steps(self._forward(self.prompt, None), self.steps)
+
+        self._forward(self.prompt[:, :1], None)  # cuBLAS's workspaces
+        held = storage_bytes([*model.parameters(), *model.buffers()], self.prompt)
+        self.peak_bytes = held + peak_memory(once, self.device).above_baseline_bytes
+        self._start = self._forward(self.prompt, None)
+
+    def prefill(self) -> None:
+        self._forward(self.prompt, None)
+
+    def decode(self) -> None:
+        self._steps(self._restarted(), self.steps)
+
+    def step_work(self) -> tuple[float, float] | None:
+        start = self._steps(self._restarted(), (self.steps - 1) // 2)
+        counted = count(self._forward, *start)
+        return (counted.flops, counted.bytes) if counted.complete else None
+
+    @torch.no_grad()
+    def _forward(self, tokens: torch.Tensor, cache: Any) -> State:
+        out = self._model(tokens, past_key_values=cache, **self._options)
+        if getattr(out, "past_key_values", None) is None:
+            raise TypeError(
+                f"{type(self._model).__name__} returns no past_key_values to decode with"
+            )
+        return out.logits[:, -1:].argmax(-1), out.past_key_values
+
+    def _steps(self, state: State, steps: int) -> State:
+        for _ in range(steps):
+            state = self._forward(*state)
+        return state
+
+    def _restarted(self) -> State:
+        """A step replaces a layer's tensors with longer ones, so the prompt's can be shared."""
+        token, cache = self._start
+        cache = copy.copy(cache)
+        cache.layers = [copy.copy(layer) for layer in cache.layers]
+        return token, cache

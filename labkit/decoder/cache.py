@@ -1,0 +1,63 @@
+"""A decoder's keys and values, allocated once so that a CUDA graph can replay a step."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ..kernels.decoder.stored import Stored
+from .architectures import Architecture
+
+
+def head_bytes(head_dim: int, bits: int) -> int:
+    """Of one token's key, or value, in one head. Integers come with a float32 scale."""
+    return head_dim * bits // 8 + 4 * (bits < 16)
+
+
+def rotary_angles(capacity: int, head_dim: int, theta: float, device: torch.device) -> Tensor:
+    """Cosines and sines, (capacity, 2, head_dim / 2)."""
+    rates = theta ** (torch.arange(head_dim // 2, device=device) * (-2 / head_dim))
+    angles = torch.arange(capacity, device=device)[:, None] * rates
+    return torch.stack([angles.cos(), angles.sin()], 1)
+
+
+def stored_as(dim: int, bits: int, dtype: torch.dtype) -> tuple[int, torch.dtype]:
+    """The width and dtype of a stored head. A float32 model's 16 bits are bfloat16."""
+    if bits < 16:
+        return dim * bits // 8, torch.int8
+    return dim, dtype if dtype.itemsize == 2 else torch.bfloat16
+
+
+class KVCache:
+    def __init__(self, a: Architecture, batch: int, capacity: int, bits: int, like: Tensor) -> None:
+        width, dtype = stored_as(a.head_dim, bits, like.dtype)
+        shape = (a.layers, 2, batch, a.kv_heads, capacity)
+        self.data = like.new_zeros((*shape, width), dtype=dtype)
+        self.scales = like.new_zeros(shape, dtype=torch.float32) if bits < 16 else None
+        self.layers = [
+            Stored(data, None if self.scales is None else self.scales[at], bits)
+            for at, data in enumerate(self.data)
+        ]
+        self.angles = rotary_angles(capacity, a.head_dim, a.rope_theta, like.device)
+        self.lengths = like.new_zeros(batch, dtype=torch.int32)
+        self.capacity = capacity
+        self._length = 0  # the host's count, which a graph's replays do not advance
+
+    @property
+    def nbytes(self) -> int:
+        """Of the keys and values, with their scales."""
+        return self.data.nbytes + (0 if self.scales is None else self.scales.nbytes)
+
+    def rewind(self, length: int) -> None:
+        """Keep the first `length` tokens of each row."""
+        if not 0 <= length <= self.capacity:
+            raise ValueError(f"{length} tokens do not fit a cache with capacity {self.capacity}")
+        self._length = length
+        self.lengths.fill_(length)
+
+    def _advance(self) -> None:
+        if not (self.lengths.is_cuda and torch.cuda.is_current_stream_capturing()):
+            if self._length >= self.capacity:
+                raise ValueError(f"the cache is full: its capacity is {self.capacity} tokens")
+            self._length += 1
+        self.lengths += 1

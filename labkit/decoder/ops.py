@@ -1,0 +1,51 @@
+"""What a layer does besides its matmuls, on the kernels where they can run."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from ..attention import flash_attn_with_kvcache
+from ..hardware.device import runs_triton
+from ..kernels.decoder import reference
+from ..kernels.decoder.stored import Stored
+
+# Not cuDNN, which builds a plan for each new length, and whose choice moves between releases.
+_PREFILL = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def kernels_for(like: Tensor) -> Any:
+    """The module `fused`, or else `reference`."""
+    if like.is_cuda and like.element_size() == 2 and runs_triton(like.device):
+        return importlib.import_module("..kernels.decoder.fused", __package__)
+    return reference
+
+
+def attend_prompt(qkv: Tensor, kv_heads: int) -> Tensor:
+    """Causal attention within `qkv` (B, S, Hq + 2 Hkv, D), before the cache's rounding."""
+    q, k, v = qkv.transpose(1, 2).split([qkv.shape[2] - 2 * kv_heads, kv_heads, kv_heads], 1)
+    with sdpa_kernel(_PREFILL):
+        return scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(
+            1, 2
+        )
+
+
+def attend_cache(kernels: Any, q: Tensor, stored: Stored, lengths: Tensor) -> Tensor:
+    """One query token (B, Hq, D)."""
+    if kernels is reference or stored.bits < 16:
+        return kernels.attend_stored(q, stored, lengths)
+    k, v = stored.data.transpose(2, 3)
+    return flash_attn_with_kvcache(q[:, None], k, v, cache_seqlens=lengths)[:, 0]
+
+
+def routed(h: Tensor, router: Tensor, count: int, layer: Callable[[Tensor], Tensor]) -> Tensor:
+    """`layer` for the `count` tokens that score highest, and zero for the rest."""
+    chosen = (h @ router).topk(count, sorted=False).indices
+    result = layer(h.index_select(0, chosen))
+    return torch.zeros_like(h).index_copy_(0, chosen, result)

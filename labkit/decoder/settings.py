@@ -1,0 +1,46 @@
+"""The three levers of a decoder, and checks of numbers that name what is wrong."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+KV_BYTES = (2, 1, 0.5)
+
+
+def positive(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} is {value!r}; it must be a finite number above 0")
+    return float(value)
+
+
+def whole(name: str, value: Any) -> int:
+    number = isinstance(value, Real) and not isinstance(value, bool)
+    if not (number and 1 <= value < 2**31 and value == int(value)):
+        raise ValueError(f"{name} is {value!r}; it must be a whole number from 1, below 2**31")
+    return int(value)
+
+
+@dataclass(frozen=True)
+class Settings:
+    rank: int | None = None  # of the tensor-train layers; None for dense ones
+    active_share: float = 1.0  # of a call's tokens, in each feed-forward layer
+    kv_bytes: float = 2  # of a cached element
+
+    def __post_init__(self) -> None:
+        if self.rank is not None:
+            object.__setattr__(self, "rank", whole("rank", self.rank))
+        if positive("active_share", self.active_share) > 1:
+            raise ValueError(f"active_share is {self.active_share}; it is at most 1")
+        if positive("kv_bytes", self.kv_bytes) not in KV_BYTES:
+            raise ValueError(f"kv_bytes is {self.kv_bytes}; it must be 2, 1 or 0.5")
+
+    @property
+    def kv_bits(self) -> int:
+        return int(8 * self.kv_bytes)
+
+    def active(self, tokens: int) -> int:
+        """Rounded up, so a lone token is always active."""
+        return max(1, math.ceil(round(self.active_share * tokens, 6)))

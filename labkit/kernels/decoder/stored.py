@@ -1,0 +1,36 @@
+"""How one layer's keys and values are stored: in 16 bits, or as integers of 8 or 4 bits."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Stored(NamedTuple):
+    """Integers are symmetric, with a scale for each token's head.
+
+    At 4 bits, a byte has channel d in its low half, and channel d + D / 2 in its high half.
+    """
+
+    data: Tensor  # (2, B, Hkv, C, D), keys then values; (..., D / 2) at 4 bits
+    scales: Tensor | None  # (2, B, Hkv, C) in float32
+    bits: int
+
+
+def quantise(x: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+    scale = x.float().abs().amax(-1) / (2 ** (bits - 1) - 1)
+    steps = (x.float() / scale.clamp(min=1e-30)[..., None] + 0.5).floor().to(torch.int8)
+    if bits == 4:
+        low, high = steps.chunk(2, -1)
+        steps = low & 15 | high << 4
+    return steps, scale
+
+
+def restore(stored: Stored, dtype: torch.dtype) -> Tensor:
+    """(2, B, Hkv, C, D)."""
+    data = stored.data
+    if stored.bits == 4:
+        data = torch.cat([data << 4 >> 4, data >> 4], -1)
+    return (data if stored.scales is None else data * stored.scales[..., None]).to(dtype)

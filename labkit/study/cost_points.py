@@ -1,0 +1,85 @@
+"""The models and points on which the cost model is tested."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..bench import Unsupported
+from ..decoder import Architecture, find_architecture
+
+# Small enough for a CPU. As 64 divides no hidden size, no calibration has their matmuls.
+TOYS = {
+    toy.name: toy
+    for toy in (
+        Architecture("toy-96", 2, 96, 2, 1, 64, 288, 1024, tied_embeddings=True),
+        Architecture("toy-224", 3, 224, 4, 2, 64, 672, 2048, qkv_bias=True),
+        Architecture("toy-416", 4, 416, 6, 2, 64, 1248, 4096, tied_embeddings=True),
+    )
+}
+_LEVERS = [("rank", "active_share", "kv_bytes")] * 4 + [("kv_bytes",), ("active_share",)]
+_OFF = {"rank": 0, "active_share": 1.0, "kv_bytes": 2}
+Point = dict[str, Any]
+
+
+def named_architecture(name: str, models_file: Path | None) -> Architecture:
+    try:
+        return TOYS.get(name.lower()) or find_architecture(name, models_file)
+    except LookupError as error:
+        raise ValueError(str(error)) from None
+
+
+def draw_points(
+    model: str,
+    plain: int,
+    levered: int,
+    choices: dict[str, Sequence[Any]],
+    allowed: Callable[..., bool],
+    seed: int,
+) -> list[Point]:
+    """Distinct points that `allowed` accepts. Each axis is dealt like cards, to cover it evenly.
+
+    Of every six levered points, four move all three levers, one the KV precision alone, and one the
+    active share. A rank of 0 is dense.
+    """
+    rng = random.Random(f"{seed} {model}")
+    decks = {name: _dealt(values, rng) for name, values in choices.items()}
+    points: list[Point] = []
+    for levers in [()] * plain + [_LEVERS[at % len(_LEVERS)] for at in range(levered)]:
+        for _ in range(200):
+            point = {"model": model, "batch_size": 0, "context": 0, **_OFF}
+            point |= {name: next(decks[name]) for name in ("batch_size", "context", *levers)}
+            if point not in points and allowed(**point):
+                points.append(point)
+                break
+        else:
+            raise ValueError(
+                f"{model} has too few points within max_gib and max_prefill_seconds; ask for fewer, "
+                "or give more batch_sizes and contexts"
+            )
+    return points
+
+
+def _dealt(values: Sequence[Any], rng: random.Random) -> Iterator[Any]:
+    while True:
+        yield from rng.sample(list(values), len(values))
+
+
+def transformers_twin(a: Architecture, dtype: torch.dtype, device: torch.device) -> Any:
+    """transformers' own model of these sizes, with random weights."""
+    try:
+        import transformers
+    except ImportError:
+        raise Unsupported("transformers is not installed") from None
+    config = transformers.AutoConfig.for_model(
+        "qwen2" if a.qkv_bias else "llama", num_hidden_layers=a.layers, hidden_size=a.hidden,
+        num_attention_heads=a.heads, num_key_value_heads=a.kv_heads, head_dim=a.head_dim,
+        intermediate_size=a.intermediate, vocab_size=a.vocab, max_position_embeddings=2**20,
+        tie_word_embeddings=a.tied_embeddings,
+    )  # fmt: skip
+    with device:
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()

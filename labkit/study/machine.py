@@ -1,0 +1,58 @@
+"""Rows on the device itself: its ceilings as measured, and as its data sheet has them."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..bench import Unsupported, WrongResult, failure_row
+from ..bench.ceilings import PRECISIONS, dram_rows, launch_rows
+from ..bench.probes import read_bandwidth, working_set_bytes
+from ..hardware import DeviceSpec, detect, find_device
+from ..hardware.device import cache_sizes, runs_triton
+from ..results import Row
+
+
+def present_spec(device: torch.device, devices_file: Path | None) -> tuple[DeviceSpec, str]:
+    """A generic profile stands in for a device that is not known, and the text then says why."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the rows say it
+        try:
+            spec = detect(device, devices_file)
+        except LookupError as error:
+            return find_device("generic-cuda"), str(error)
+    return spec, "the device is not in the table" if spec.label == "PROJECTED" else ""
+
+
+def datasheet_rows(device: torch.device, devices_file: Path | None) -> Iterator[Row]:
+    """Variant `datasheet`: `bandwidth`, `peak_<precision>` and `l<level>_size`."""
+    for level, size in sorted(cache_sizes(device).items()):
+        yield Row("datasheet", f"l{level}_size", size, "B", label="ESTIMATED")
+    spec, unknown = present_spec(device, devices_file)
+    if unknown:
+        yield Row("datasheet", "bandwidth", status="unsupported", note=unknown)
+        return
+    source: dict[str, Any] = {"label": "ESTIMATED", "note": f"{spec.key}, {spec.label.lower()}"}
+    yield Row("datasheet", "bandwidth", spec.bandwidth_gb_s, "GB/s", **source)
+    for name in PRECISIONS:
+        if peak := getattr(spec, f"{name}_tflops"):
+            yield Row("datasheet", f"peak_{name}", peak, "TFLOP/s", **source)
+
+
+def ceiling_rows(device: torch.device, dram_bytes: int | None, **timing: Any) -> Iterator[Row]:
+    """`bandwidth` of `read`, `copy` and `l2`, and `launch_cost`."""
+    yield from dram_rows(device, dram_bytes, **timing)
+    yield from launch_rows(device, **timing)
+    try:
+        if not runs_triton(device):
+            raise Unsupported("the whole device's L2 bandwidth needs the Triton probe")
+        yield replace(
+            read_bandwidth(working_set_bytes("sram", device), device, **timing), variant="l2"
+        )
+    except (Unsupported, WrongResult) as fault:
+        yield failure_row("l2", "bandwidth", fault)
