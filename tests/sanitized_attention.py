@@ -20,7 +20,7 @@ def attend(inputs, given):
 for seed in range(12):
     attend(*random_call(seed))
 for queries, tile, paged in [(1, (16, 64, 4, 5, True), True), (16, (128, 64, 8, 3), False)]:
-    plan = plans.Plan(8, plans.Tile(*tile), 5, True, plans.Merge(2, 4, 128, 1), per_sm=1)
+    plan = plans.Plan(8, plans.Tile(*tile), 128, 1, 5, True, plans.Merge(2, 4, 128, 1), per_sm=1)
     eager.plans.plan_for = lambda *_, plan=plan: plan
     q, k, v = normal(3, queries, 8, 1, 128, 640)
     given = {"cache_seqlens": ints(640, 0, 77), "causal": True}

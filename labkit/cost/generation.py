@@ -78,8 +78,8 @@ class DecoderGeneration(Generation):
             work()
             return work
 
-        small = model.embedding[:8]
-        prepared(lambda: torch.addmm(small[:, 0], small, small.T) @ small)  # cuBLAS's workspaces
+        small = model.embedding.new_zeros(16, 16)  # cuBLAS's workspaces are not the model's
+        prepared(lambda: torch.nn.functional.linear(small @ small, small, small[0]))
         self._pieces: list[Work] = []
         peak = peak_memory(lambda: self._pieces.extend(map(prepared, pieces)), self.device)
         held = storage_bytes(list(model.parameters()), vars(cache), prompt, token)

@@ -50,12 +50,13 @@ class OpTimer:
     def time_us(self, timed: Sequence[Op], guess_us: Callable[[Op], float]) -> dict[Op, float]:
         """Long and short ones are kept apart, so that a short one runs at a decode step's clock."""
         ordered, times = sorted(timed, key=guess_us), {}
+        tick = self._scratch(1).neg_
         for start in range(0, len(ordered), _OPS_A_GRAPH):
             group = ordered[start : start + _OPS_A_GRAPH]
             counts = [min(_MOST_CALLS, math.ceil(_SPAN_US / guess_us(op))) for op in group]
             calls = [self._calls(op, count) for op, count in zip(group, counts, strict=True)]
-            spans = self._spans_us([[]] * 3 + calls)
-            marks = np.median(spans[:3])  # what a span costs with nothing in it
+            spans = self._spans_us([[tick] * n for n in (1, 1, 9)] + calls)
+            marks = max(0, spans[1] - (spans[2] - spans[1]) / 8)  # a span's cost beyond its calls
             for op, count, span in zip(group, counts, spans[3:], strict=True):
                 times[op] = float(max(span - marks, span / 2) / count)
         return times

@@ -9,11 +9,12 @@ import torch
 from ..bench import WrongResult, relative_error
 from ..decoder import Decoder
 
-_LIMITS = {16: 0.04, 8: 0.06, 4: 0.4}  # by the cache's bits; about three times what rounding gives
+# By the cache's bits. In 4 bits, an element that rounds the other way is off by a whole step.
+_LIMITS = {16: 0.04, 8: 0.06, 4: 0.2}
 
 
 def check_decoder(model: Decoder) -> float:
-    """The relative error of a prefill and two steps, against float32 torch without a cache.
+    """The relative error of a prefill and two steps, against the torch path in float32.
 
     It runs on a two-layer twin with every token active, since a router chooses anew in each call.
     """
@@ -21,9 +22,14 @@ def check_decoder(model: Decoder) -> float:
     rank, kv_bytes, like = model.settings.rank, model.settings.kv_bytes, model.gain
     twin = Decoder(a, rank=rank, kv_bytes=kv_bytes, device=like.device, dtype=like.dtype)
     tokens = torch.randint(a.vocab, (2, 40), device=like.device)
-    twin(tokens[:, :-2], cache := twin.new_cache(*tokens.shape))
-    twin.step(tokens[:, -2], cache)
-    error = relative_error(twin.step(tokens[:, -1], cache), twin.float()(tokens))
+
+    def logits() -> torch.Tensor:
+        twin(tokens[:, :-2], cache := twin.new_cache(*tokens.shape))
+        return torch.stack([twin.step(token, cache) for token in tokens[:, -2:].T])
+
+    found = logits()
+    twin.float()
+    error = relative_error(found, logits())
     if not error < (limit := _LIMITS[model.settings.kv_bits]):
         raise WrongResult(f"cached logits are off by {error:.2g} against float32, above {limit}")
     return error

@@ -28,7 +28,7 @@ def test_float32_on_a_cpu(seed):
 @pytest.mark.parametrize("lengths", [(700, 3, 0, 64, 65, 0), (0, 0, 1, 0), (256,) * 4, (9, 700)])
 def test_the_balanced_schedule_covers_every_key_once(monkeypatch, workers, lengths):
     use_path("kernel", monkeypatch)
-    plan = plans.Plan(2, plans.Tile(16, 32, 4, 2), workers, True, plans.Merge(2, 4, 16, 1))
+    plan = plans.Plan(2, plans.Tile(16, 32, 4, 2), 32, 1, workers, True, plans.Merge(2, 4, 16, 1))
     monkeypatch.setattr(eager.plans, "plan_for", lambda *_: plan)
     with torch.device(KERNEL_DEVICE):
         inputs = normal(len(lengths), 3, 2, 1, 32, 700)

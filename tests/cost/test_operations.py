@@ -51,6 +51,8 @@ def test_the_formulas_count_what_the_decoder_holds_and_does(chosen, batch, conte
 @given(levers, st.sampled_from([(1, 700), (9, 1000), (40, 2)]), st.sampled_from([64, 512]))
 def test_peak_memory_is_the_weights_the_cache_and_one_layer(chosen, sizes, intermediate):
     a = replace(TINY, layers=3, intermediate=intermediate, vocab=4096)
+    if KERNEL_DEVICE.type == "cuda":  # beside so small a model, the libraries' scratch would show
+        a = replace(a, hidden=1024, intermediate=8 * intermediate, vocab=32768)
     with pytest.MonkeyPatch.context() as patch:
         use_path("kernel", patch)
         if KERNEL_DEVICE.type == "cpu":  # the kernels' launchers allocate, and nothing runs
