@@ -89,8 +89,9 @@ def ratio_row(variant: str, metric: str, top: Timing, bottom: Timing, note: str 
     if median_interval(top.samples_us)[0] is None:
         return row
     random = np.random.default_rng(0)
-    draws = (random.integers(len(a), size=len(a)) for _ in range(1000))
-    low, high = np.percentile([np.median(a[i]) / np.median(b[i]) for i in draws], [2.5, 97.5])
+    draws = (random.integers(len(a), size=(100, len(a))) for _ in range(10))
+    ratios = [np.median(a[i], axis=1) / np.median(b[i], axis=1) for i in draws]
+    low, high = np.percentile(ratios, [2.5, 97.5])
     return replace(row, low=float(low), high=float(high))
 
 

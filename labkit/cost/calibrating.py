@@ -27,7 +27,7 @@ _SHARES |= dict.fromkeys(["attention_8", "attention_4", "prefill_attention", "ro
 _LEAST_SHARE, _LEAST_SHAPES = 0.06, 6
 _LONGEST_OP_US, _LONGEST_PREFILL_US = 5e3, 60e3  # by the prior, which is near the roofline
 _DRAWS_A_SHAPE = 3
-_ENERGY_SECONDS, _ENERGY_DECODERS = 0.7, 12
+_ENERGY_SECONDS, _ENERGY_DECODERS = 0.7, 14
 
 
 def measure_calibration(

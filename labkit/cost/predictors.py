@@ -22,11 +22,10 @@ from ..hardware import DeviceSpec
 from .calibration import Calibration
 from .operations import Op, Workload, work_of
 
-_SMOOTHING = 0.4  # in doublings of a size: nearer shapes than this differ mostly by noise
+_SMOOTHING = 0.15  # in doublings of a size: nearer shapes than this differ mostly by noise
 _GROUPS = {"matmul": 0, "tt_inner": 1, "tt_outer": 1, "prefill_attention": 2, "attention_16": 2}
 _GROUPS |= {"attention_8": 3, "attention_4": 3}  # and one more for the rest
 _PRIOR_WEIGHT = 0.4  # the scatter of whole decoders, over the likely size of a correction
-_THROTTLING_US = 30e3
 
 
 class Prior:
@@ -51,13 +50,22 @@ class Prior:
 def features(kind: str, sizes: tuple[int, ...]) -> list[float]:
     """Coordinates in which near shapes behave alike. Libraries treat a single row apart."""
     logs = [math.log2(size) if size else 0.0 for size in sizes]
-    if kind in ("matmul", "tt_inner"):
+    if kind == "matmul":
         return [logs[0] - (sizes[0] == 1), logs[1], logs[2], sizes[3]]
+    if kind == "tt_inner":
+        return [*logs[:3], _alignment(sizes[1]), _alignment(sizes[2]) / 2]
+    if kind == "tt_outer":
+        return [*logs, *(_alignment(size) / 2 for size in sizes[1:])]
     if "attention" in kind:
         rows, keys, heads, kv_heads, dim = logs
         parallel = rows + (heads if kind == "prefill_attention" else kv_heads)
         return [parallel, keys, (heads - kv_heads) / 4, 2 * dim, sizes[0] == 1]
     return logs
+
+
+def _alignment(size: int) -> int:
+    """Factors of two, up to six. Rows that 32 does not divide can take twice as long."""
+    return min(6, (size & -size).bit_length() - 1)
 
 
 class _Surface:
@@ -110,7 +118,7 @@ class Fitted:
         return value, value / spread, value * spread
 
     def step_joules(self, workload: Workload, tpot_us: float) -> float | None:
-        """A standing power, and a price for each byte and each FLOP."""
+        """A standing power, and a price for each byte, each FLOP and each integer unpacked."""
         return (
             None if self._energy is None else float(_energy_terms(workload, tpot_us) @ self._energy)
         )
@@ -130,7 +138,7 @@ class Fitted:
                     op.calls * self.prior.op_us(kind, op.sizes) * math.exp(log)
                 )
         total, launches = sum(parts), sum(op.calls for op in ops)
-        others = [2, 4 * launches / total, total / (total + _THROTTLING_US)]
+        others = [2, 4 * launches / total]  # a level, and a cost for each launch
         return total, np.array([part / total for part in parts] + others)
 
     def _correction(self, seen: Sequence[tuple[Sequence[Op], float]]) -> tuple[Any, float]:
@@ -144,4 +152,6 @@ class Fitted:
 
 def _energy_terms(workload: Workload, tpot_us: float) -> Any:
     flops, size, _ = workload.totals(workload.step())
-    return np.array([tpot_us / 1e6, size / 1e10, flops / 1e12])
+    bits = workload.settings.kv_bits
+    unpacked = workload.kv_bytes(workload.cached) * 8 / bits * (bits < 16)
+    return np.array([tpot_us / 1e6, size / 1e10, flops / 1e12, unpacked / 1e10])

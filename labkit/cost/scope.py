@@ -71,8 +71,9 @@ def log_uniform(rng: random.Random, least: float, most: float, step: int = 1) ->
 
 
 def draw_settings(rng: random.Random, ranks: tuple[int, int]) -> Settings:
-    """Each lever is off in half of the draws."""
-    rank = log_uniform(rng, *ranks) if rng.random() < 0.5 else None
+    """Each lever is off in half of the draws. Half of the ranks are powers of two."""
+    some = log_uniform(rng, *ranks)
+    rank = rng.choice((None, None, some, min(2 ** round(math.log2(some)), ranks[1])))
     share = round(rng.uniform(_LEAST_SHARE, 0.9), 2) if rng.random() < 0.5 else 1.0
     return Settings(rank, share, rng.choice((2, *KV_BYTES)))
 

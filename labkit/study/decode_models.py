@@ -6,7 +6,6 @@ import re
 
 MODELS = {  # query heads, KV heads, head dimension
     "Falcon-7B": (71, 1, 64),
-    "Falcon-40B": (128, 8, 64),
     "Gemma-2-2B": (8, 4, 256),
     "Llama-2-13B": (40, 40, 128),
     "Llama-3.1-8B": (32, 8, 128),
