@@ -30,6 +30,12 @@ PAPER = {"hidden_size": 512, "num_heads": 8, "H_layers": 4, "L_layers": 4, "voca
 PAPER |= {"forward_dtype": "bfloat16"}
 
 
+def shared_file(*parts):
+    if not (path := SHARED.joinpath(*parts)).exists():
+        pytest.skip(f"the reference table is not at {path}; set LABKIT_SHARED")
+    return path
+
+
 def golden(name):
     """The original implementation's results: (description, tensors, model)."""
     path = SHARED / "hrm" / "golden" / name

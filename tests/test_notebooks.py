@@ -5,7 +5,7 @@ import re
 
 import nbformat
 import pytest
-from support import examples, python, write_notebook
+from support import ROOT, examples, python, write_notebook
 
 from labkit.results import read_run
 from labkit.study.catalog import built_in
@@ -120,8 +120,12 @@ def test_the_manuals_own_study_runs(tmp_path):
         ("hrm.md", "torch.Size([4, 81, 11])"),
         ("measuring.md", "'speedup'"),
         ("attention.md", "torch.Size([4, 1, 8, 64])"),
+        ("devices.md", "h100-sxm 3350.0 989.4"),
+        ("cost.md", "memory-bound"),
+        ("decoder.md", "torch.Size([2, 1000])"),
     ],
 )
-def test_the_manuals_examples_run(page, printed, capsys):
+def test_the_manuals_examples_run(page, printed, capsys, monkeypatch):
+    monkeypatch.chdir(ROOT)
     exec(examples(page)[0], {})
     assert printed in capsys.readouterr().out

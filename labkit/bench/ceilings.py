@@ -29,7 +29,7 @@ _FIRST_CAPABILITY = {"tf32": (8, 0), "bf16": (8, 0), "fp8": (8, 9)}
 
 
 @contextlib.contextmanager
-def _tf32(allowed: bool) -> Iterator[None]:
+def using_tf32(allowed: bool) -> Iterator[None]:
     backend = torch.backends.cuda.matmul
     before, backend.fp32_precision = backend.fp32_precision, "tf32" if allowed else "ieee"
     try:
@@ -54,7 +54,7 @@ def matmul_work(precision: str, size: int, device: torch.device, zeros: bool = F
     def work() -> torch.Tensor:
         if precision == "fp8":
             return torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16)
-        with _tf32(precision == "tf32"):
+        with using_tf32(precision == "tf32"):
             return a @ b.T
 
     rows, columns = (x[:64].cpu().double() for x in (a, b))

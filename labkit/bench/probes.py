@@ -47,12 +47,13 @@ def memory_probe(tier: str, device: torch.device, *, seed: int = 0, **timing: An
 
 
 def load_latency(size: int, device: torch.device, *, seed: int = 0, **timing: Any) -> Row:
-    """A chain of twice the loads, less one of once: a launch's cost and its empty L1 drop out."""
+    """On a GPU, a long chain's time less a short one's: the launch and its empty L1 drop out."""
     if device.type != "cpu" and not runs_triton(device):
         raise Unsupported("a chain of loads needs a CPU, or Triton on an NVIDIA GPU from Ampere on")
     hops = _HOPS * (8 if device.type == "cpu" or size <= _L1_BYTES else 1)
     once, twice = _time_doubled(_chaser(random_cycle(size, seed, device)), hops, device, timing)
-    each = tuple(1e3 * (time - once.median_us) / hops for time in twice.samples_us)
+    start, loads = (once.median_us, hops) if device.type == "cuda" else (0, 2 * hops)
+    each = tuple(1e3 * (time - start) / loads for time in twice.samples_us)
     return replace(replace(twice, samples_us=each).row("chase", "load_latency"), unit="ns")
 
 
@@ -79,12 +80,13 @@ def _time_doubled(
     make: Callable[[int], Work], count: int, device: torch.device, timing: dict[str, Any]
 ) -> tuple[Timing, Timing]:
     """Time `count` repeats and twice as many, and refuse unless that takes about twice as long."""
-    timings = time_variants({"once": make(count), "twice": make(2 * count)}, device, **timing)
-    # The fastest samples, since a busy neighbour says nothing about whether loads were dropped.
-    growth = min(timings["twice"].samples_us) / min(timings["once"].samples_us)
-    if not 1.4 < growth < 2.8:
-        raise WrongResult(f"twice the loads took {growth:.2f} times as long")
-    return timings["once"], timings["twice"]
+    works = {"once": make(count), "twice": make(2 * count)}
+    for _ in range(3):  # at a cache's edge, a neighbour can move the time by more than that
+        once, twice = time_variants(works, device, **timing).values()
+        # The fastest samples, since a busy neighbour says nothing about whether loads were dropped.
+        if 1.4 < (growth := min(twice.samples_us) / min(once.samples_us)) < 2.8:
+            return once, twice
+    raise WrongResult(f"twice the loads took {growth:.2f} times as long")
 
 
 def _chaser(table: Tensor) -> Callable[[int], Work]:

@@ -11,7 +11,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch.nn.attention.bias import CausalBias
+from torch.nn.attention.bias import CausalBias, CausalVariant
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -114,7 +114,7 @@ class _Attention(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is not scaled_dot_product_attention or CausalBias in types:
+        if func is not scaled_dot_product_attention:
             return func(*args, **kwargs)
         with self.counter.as_one():
             out = func(*args, **kwargs)
@@ -122,7 +122,10 @@ class _Attention(TorchFunctionMode):
         given = dict(zip(names, args, strict=False)) | kwargs
         q, k, v, mask = (given.get(name) for name in names[:4])
         assert q is not None and k is not None and v is not None
-        seen, masked = attention_flops(q, k, v, given.get("is_causal", False))
+        causal, lower_right = given.get("is_causal", False), False
+        if isinstance(mask, CausalBias):
+            causal, lower_right, mask = True, mask.variant == CausalVariant.LOWER_RIGHT, None
+        seen, masked = attention_flops(q, k, v, causal, lower_right)
         self.counter.total._add("attention", seen, tensor_bytes((q, k, v, mask, out)), masked)
         return out
 

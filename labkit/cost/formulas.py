@@ -21,12 +21,14 @@ _GATHERS = {"embedding", "index", "index_select", "gather", "take"}
 _SCATTERS = re.compile(r"_?(index_(put|put_impl|copy|add)|scatter(_add)?)_")
 
 
-def attention_flops(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[int, int]:
-    """For the pairs that are seen, and for those that a causal mask (top left) hides."""
+def attention_flops(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool, lower_right: bool = False
+) -> tuple[int, int]:
+    """For the pairs that are seen, and for those that a causal mask hides."""
     queries, keys = q.shape[-2], k.shape[-2]
     each = 2 * math.prod(q.shape[:-2]) * (q.shape[-1] + v.shape[-1])
     side = min(queries, keys)
-    hidden = side * keys - side * (side + 1) // 2 if causal else 0
+    hidden = (side * (queries if lower_right else keys) - side * (side + 1) // 2) * causal
     return each * (queries * keys - hidden), each * hidden
 
 

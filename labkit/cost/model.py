@@ -263,4 +263,7 @@ class CostModel:
         first = energy_levels.by_formula(
             self.spec, self._prior, run.step_work(), run.batch_size, self._label
         )
-        return levels | {1: first, 2: missing(f"it is calibrated for a Decoder in {self.dtype}")}
+        return levels | {
+            1: first,
+            2: missing(f"it needs calibrate(), and a Decoder in {self.dtype}"),
+        }

@@ -99,7 +99,8 @@ def draw_workload(rng: random.Random, scope: Scope, item: int, any_layout: bool)
         )
     architecture = Architecture(
         "made up", rng.randint(8, 24), hidden, heads, kv_heads, dim,
-        width(2.5 * hidden, 5.6 * hidden), log_uniform(rng, *scope.vocab, 128), True, rng.random() < 0.2,
+        width(2.5 * hidden, 5.6 * hidden), log_uniform(rng, *scope.vocab, 128),
+        tied_embeddings=True, qkv_bias=rng.random() < 0.2,
     )  # fmt: skip
     batch, context = (log_uniform(rng, *ends) for ends in (scope.batch_size, scope.context))
     settings = draw_settings(rng, scope.rank)

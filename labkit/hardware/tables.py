@@ -78,9 +78,8 @@ def nearest(word: str, known: Iterable[str]) -> str:
     names = {name.casefold(): name for name in known}
     holding = [name for name in names if word.casefold() in name]
     close = difflib.get_close_matches(word.casefold(), names, n=3, cutoff=0)
-    return (
-        f"the nearest are {', '.join(names[x] for x in list(dict.fromkeys(holding + close))[:4])}"
-    )
+    found = list(dict.fromkeys(holding + close))[: min(8, max(3, len(holding)))]
+    return f"the nearest are {', '.join(names[name] for name in found)}"
 
 
 Rows = Iterator[tuple[int, list[tuple[str, str]]]]

@@ -23,6 +23,9 @@ def place_labels(axes: Axes, points: Sequence[tuple[float, float, str]], size: f
     anchors = axes.transData.transform([point[:2] for point in points])
     taken = [Bbox([at - 2.5 * scale, at + 2.5 * scale]) for at in anchors]
     taken += [text.get_window_extent() for text in axes.texts]
+    dots = [line.get_transform().transform(line.get_xydata()) for line in axes.lines]
+    dots = [xy for xy, line in zip(dots, axes.lines, strict=True) if line.get_marker() != "None"]
+    marked = np.concatenate([anchors, *dots])
     lines = [
         line.get_transform().transform_path(line.get_path())
         for line in axes.lines
@@ -46,6 +49,7 @@ def place_labels(axes: Axes, points: Sequence[tuple[float, float, str]], size: f
                 cost = 1000 * (
                     box.count_overlaps(taken) + 2 * (frame.count_contains(box.corners()) < 4)
                 )
+                cost += 100 * box.padded(scale).count_contains(marked)
                 cost += 100 * sum(line.intersects_bbox(box, filled=False) for line in lines)
                 cost += 100 * sum(box.count_contains(path) > 0 for path in leaders)
                 cost += 50 * sum(other.count_contains(leader[6:]) > 0 for other in others)

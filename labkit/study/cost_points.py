@@ -58,8 +58,8 @@ def draw_points(
                 break
         else:
             raise ValueError(
-                f"{model} has too few points within max_gib and max_prefill_seconds; ask for fewer, "
-                "or give more batch_sizes and contexts"
+                f"{model} has too few points within max_gib and max_prefill_seconds; ask for "
+                "fewer, or give more batch_sizes and contexts"
             )
     return points
 

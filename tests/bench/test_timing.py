@@ -7,6 +7,7 @@ import torch
 from support import CPU
 
 from labkit.bench import Timing, ratio_row, samplers, time_spans, time_variants, timing
+from labkit.bench.sustained import time_sustained
 
 
 class Clock:
@@ -38,6 +39,14 @@ def test_compilation_and_a_slow_start_are_kept_out(clock):
     result = time_variants({"a": lambda: clock.spend(next(costs))}, CPU, samples=5)["a"]
     assert result.samples_us == pytest.approx([1000] * 5)
     assert result.first_call_s == 0.8
+
+
+@pytest.mark.parametrize(("micros", "count"), [(1e3, 150), (40e3, 6), (3e6, 2)])
+def test_sustained_work_is_warmed_by_time_and_long_work_gets_few_samples(clock, micros, count):
+    def work():
+        clock.queue(micros * (2 if clock.now < 50e3 and micros < 1e6 else 1))
+
+    assert time_sustained(work, CPU, calls=2).samples_us == (micros / 2,) * count
 
 
 def test_drift_does_not_separate_identical_variants():

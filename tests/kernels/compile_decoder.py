@@ -1,4 +1,4 @@
-"""Compile the decoder's and the probes' kernels for a GPU that need not be here; print their facts."""
+"""Compile the decoder's kernels and a probe for a GPU that need not be here; print their facts."""
 
 import json
 import sys

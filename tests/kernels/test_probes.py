@@ -22,5 +22,7 @@ def test_the_stream_reads_every_word_once_a_pass(passes):
     sums = data.new_zeros(2, dtype=torch.int64)
     probes.stream(data, sums, passes)
     assert sums.sum().item() == probes.stream_reference(data, passes)
+    probes.shared_stream(data, sums, passes)
+    assert sums.tolist() == [probes.stream_reference(data, passes)] * 2
     with pytest.raises(ValueError, match="multiple"):
         probes.stream(data[1:], sums, passes)
