@@ -6,6 +6,7 @@ import contextlib
 import gzip
 import json
 import re
+import statistics
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -61,7 +62,7 @@ def kernel_breakdown(
     model: torch.nn.Module | None = None,
     trace: File | None = None,
 ) -> Breakdown:
-    """Run `work` three times: to warm it, to time it, and under the profiler.
+    """Run `work` five times: to warm it, thrice to time it, and under the profiler.
 
     Give `model` if its norms or cache are plain operators, as in transformers: its modules' classes
     then name them. `trace` gets the Chrome trace, compressed if it ends in `.gz`.
@@ -70,7 +71,7 @@ def kernel_breakdown(
     if device.type not in ("cpu", "cuda"):
         raise Unsupported(f"the profiler does not see {device.type} kernels")
     work()
-    unprofiled = wall_time_us(work, device)
+    unprofiled = statistics.median(wall_time_us(work, device) for _ in range(3))
     activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * (device.type == "cuda")
 
     def whole() -> None:
@@ -106,8 +107,11 @@ def attribute(
             pieces.append((event, around))
     if on_gpu:
         kernels = [e for e in spans if e.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset")]
-        found = [(e, launches.get(e["args"].get("correlation"))) for e in kernels]
-        if not (pieces := [(e, around) for e, around in found if around is not None]):
+        for event in kernels:  # one whose launch was not seen still counts, if it ran in the window
+            launch = event["args"].get("correlation")
+            if launch in launches or whole["ts"] <= event["ts"] <= whole["ts"] + whole["dur"]:
+                pieces.append((event, launches.get(launch, [])))
+        if not pieces:
             raise Unsupported("the profiler saw no kernel on the GPU")
 
     subsystems = dict.fromkeys(SUBSYSTEMS, 0.0)

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import random
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from ..bench.energy import measure_draw
 from ..bench.sustained import time_sustained
 from ..decoder import Decoder
+from ..decoder.settings import KV_BYTES, Settings
 from ..hardware import DeviceSpec
 from ..hardware.device import device_name, last_cache_bytes
 from .calibration import Calibration, Observation
@@ -27,7 +31,9 @@ _SHARES |= dict.fromkeys(["attention_8", "attention_4", "prefill_attention", "ro
 _LEAST_SHARE, _LEAST_SHAPES = 0.06, 6
 _LONGEST_OP_US, _LONGEST_PREFILL_US = 5e3, 60e3  # by the prior, which is near the roofline
 _DRAWS_A_SHAPE = 3
-_ENERGY_SECONDS, _ENERGY_DECODERS = 0.7, 14
+_TRIES, _ENERGY_SECONDS = 60, 0.7
+# A step that the cache dominates, a short dense prefill, a long one. One round reads the sensors.
+_CORNERS = ("cache", "", "short", "", "cache", "", "long", "", "cache", "", "short", "", "", "")
 
 
 def measure_calibration(
@@ -42,8 +48,8 @@ def measure_calibration(
     chosen = choose_ops(rng, scope, prior, pool)
     op_us = OpTimer(pool, dtype, device).time_us(chosen, lambda op: prior.op_us(op.kind, op.sizes))
     decoders = [
-        _observe(_choose_decoder(rng, scope, prior, room), dtype, device, at < _ENERGY_DECODERS)
-        for at in range(scope.decoders)
+        _observe(workload, dtype, device, at < len(_CORNERS))
+        for at, workload in enumerate(choose_decoders(rng, scope, prior, room))
     ]
     about = {"device": device_name(device), "torch": str(torch.__version__), "seed": seed}
     about["seconds"] = round(time.perf_counter() - start, 1)
@@ -69,17 +75,42 @@ def choose_ops(rng: random.Random, scope: Scope, prior: Prior, most_bytes: int) 
     return [op for ops in found.values() for op in ops]
 
 
-def _choose_decoder(rng: random.Random, scope: Scope, prior: Prior, room: int) -> Workload:
-    for _ in range(10_000):
-        workload = draw_workload(rng, scope, prior.item, any_layout=False)
-        if not prior.on_gpu:  # whose layers cost the same however many there are
-            workload = replace(workload, architecture=replace(workload.architecture, layers=3))
-        if (
-            workload.peak_bytes() < room
-            and prior.total_us(workload.prefill()) < _LONGEST_PREFILL_US
-        ):
-            return workload
-    raise ValueError("every decoder in the scope is too large to time here; choose a smaller scope")
+def choose_decoders(
+    rng: random.Random, scope: Scope, prior: Prior, room: int
+) -> Iterator[Workload]:
+    """Free draws, and between them the corners that free draws seldom reach."""
+    precisions = itertools.cycle(KV_BYTES)
+    for corner in itertools.islice(itertools.cycle(_CORNERS), scope.decoders):
+        (narrow, _), (_, rows), (short, long) = scope.hidden, scope.batch_size, scope.context
+        ranges: dict[str, Any] = {
+            "cache": {
+                "hidden": (narrow, 2 * narrow),
+                "batch_size": (rows // 2, rows),
+                "context": (long // 6, long // 3),
+            },
+            "short": {"batch_size": (1, 3), "context": (short, 4 * short)},
+            "long": {"context": (long // 4, long)},
+        }.get(corner, {})
+        part = replace(
+            scope, **{name: _within(ends, getattr(scope, name)) for name, ends in ranges.items()}
+        )
+        drawn = [draw_workload(rng, part, prior.item, any_layout=False) for _ in range(_TRIES)]
+        if corner:
+            plain = Settings(kv_bytes=next(precisions) if corner == "cache" else 2)
+            drawn = [replace(w, settings=plain) for w in drawn]
+        if corner == "cache" or not prior.on_gpu:  # a CPU's layers cost the same however many
+            layers = 6 if prior.on_gpu else 3
+            drawn = [replace(w, architecture=replace(w.architecture, layers=layers)) for w in drawn]
+        limit = _LONGEST_PREFILL_US * (3 if corner else 1)
+        times = {w: prior.total_us(w.prefill()) for w in drawn if w.peak_bytes() < room}
+        if not times:
+            raise ValueError("the scope's decoders do not fit this device; choose a smaller scope")
+        quick = [w for w in times if times[w] < limit] or [min(times, key=times.__getitem__)]
+        yield max(quick, key=times.__getitem__) if corner == "long" else quick[0]
+
+
+def _within(ends: tuple[int, int], outer: tuple[int, int]) -> Any:
+    return tuple(min(max(end, outer[0]), outer[1]) for end in ends)
 
 
 def build_decoder(workload: Workload, dtype: torch.dtype, device: torch.device) -> Decoder:

@@ -47,7 +47,11 @@ class Calibration:
             shapes |= {*a.linears.values(), (a.vocab, a.hidden)}
         counts = {"operations": len(self.op_us), "decoders": len(self.decoders)}
         dtype = str(self.dtype).removeprefix("torch.")
-        return self.about | counts | {"dtype": dtype, "scope": self.scope, "matmul_shapes": shapes}
+        return (
+            self.about
+            | counts
+            | {"dtype": dtype, "scope": vars(self.scope), "matmul_shapes": sorted(shapes)}
+        )
 
     def save(self, path: Path) -> None:
         content = {

@@ -125,7 +125,7 @@ class _Attention(TorchFunctionMode):
         causal, lower_right = given.get("is_causal", False), False
         if isinstance(mask, CausalBias):
             causal, lower_right, mask = True, mask.variant == CausalVariant.LOWER_RIGHT, None
-        seen, masked = attention_flops(q, k, v, causal, lower_right)
+        seen, masked = attention_flops(q, k, out, causal, lower_right)
         self.counter.total._add("attention", seen, tensor_bytes((q, k, v, mask, out)), masked)
         return out
 

@@ -22,11 +22,11 @@ _SCATTERS = re.compile(r"_?(index_(put|put_impl|copy|add)|scatter(_add)?)_")
 
 
 def attention_flops(
-    q: Tensor, k: Tensor, v: Tensor, causal: bool, lower_right: bool = False
+    q: Tensor, k: Tensor, out: Tensor, causal: bool, lower_right: bool = False
 ) -> tuple[int, int]:
     """For the pairs that are seen, and for those that a causal mask hides."""
     queries, keys = q.shape[-2], k.shape[-2]
-    each = 2 * math.prod(q.shape[:-2]) * (q.shape[-1] + v.shape[-1])
+    each = 2 * math.prod(out.shape[:-2]) * (q.shape[-1] + out.shape[-1])
     side = min(queries, keys)
     hidden = (side * (queries if lower_right else keys) - side * (side + 1) // 2) * causal
     return each * (queries * keys - hidden), each * hidden
@@ -39,7 +39,9 @@ def operator_flops(
     name = op._opname
     if op.namespace == "aten" and name.startswith("_scaled_dot") and "backward" not in name:
         given = dict(zip((a.name for a in op._schema.arguments), args, strict=False)) | dict(kwargs)
-        return attention_flops(args[0], args[1], args[2], given.get("is_causal", False))
+        return attention_flops(args[0], args[1], out[0], given.get("is_causal", False))
+    if any(isinstance(x, Tensor) and x.layout != torch.strided for x in tree_leaves(args)):
+        return None
     if op.overloadpacket in flop_registry:
         return flop_registry[op.overloadpacket](*args, **kwargs, out_val=out), 0
     if op.namespace != "aten":
@@ -57,6 +59,8 @@ def operator_bytes(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], out:
     inputs = args, {key: value for key, value in kwargs.items() if key != "out"}
     if name in _GATHERS:
         return tensor_bytes(args[1:]) + 2 * tensor_bytes(out)
+    if re.fullmatch(r"_embedding_bag(_forward_only)?", name):
+        return tensor_bytes((args[1:], out[0])) + args[1].numel() * tensor_bytes(args[0][0])
     if _SCATTERS.fullmatch(name):
         return tensor_bytes(args[1:]) + tensor_bytes(list(_tensors(args))[-1])
     if name.startswith("_scaled_dot") and "backward" not in name:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ..bench.memory import peak_memory, storage_bytes
+from ..bench.outcomes import WrongResult
 from ..bench.samplers import Work
 from ..decoder import Decoder
 from ..decoder.settings import whole
@@ -84,6 +85,10 @@ class DecoderGeneration(Generation):
         peak = peak_memory(lambda: self._pieces.extend(map(prepared, pieces)), self.device)
         held = storage_bytes(list(model.parameters()), vars(cache), prompt, token)
         self.peak_bytes, self._model = held + peak.above_baseline_bytes, model
+        if self.steps:
+            cache.rewind(context)
+            if not model.step(token, cache).isfinite().all():
+                raise WrongResult("the decoder's logits are not finite")
 
     def prefill(self) -> None:
         self._pieces[0]()
@@ -114,8 +119,11 @@ class TransformersGeneration(Generation):
         self._model, self.device = model, model.device
         self.batch_size, self.steps = batch_size, new_tokens - 1
         self.prompt = torch.randint(config.vocab_size, (batch_size, context), device=self.device)
-        last_only = "logits_to_keep" in inspect.signature(model.forward).parameters
-        self._options = {"use_cache": True} | ({"logits_to_keep": 1} if last_only else {})
+        takes = inspect.signature(model.forward).parameters
+        self._options = {"use_cache": True} | (
+            {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
+        )
+        self._cache_name = "cache" if "cache" in takes else "past_key_values"
 
         def once() -> None:
             self._steps(self._forward(self.prompt, None), self.steps)
@@ -124,6 +132,8 @@ class TransformersGeneration(Generation):
         held = storage_bytes([*model.parameters(), *model.buffers()], self.prompt)
         self.peak_bytes = held + peak_memory(once, self.device).above_baseline_bytes
         self._start = self._forward(self.prompt, None)
+        if self.steps and self._steps(self._restarted(), 1)[1].get_seq_length() != context + 1:
+            raise WrongResult(f"a step of {type(model).__name__} did not extend its cache")
 
     def prefill(self) -> None:
         self._forward(self.prompt, None)
@@ -138,12 +148,11 @@ class TransformersGeneration(Generation):
 
     @torch.no_grad()
     def _forward(self, tokens: torch.Tensor, cache: Any) -> State:
-        out = self._model(tokens, past_key_values=cache, **self._options)
-        if getattr(out, "past_key_values", None) is None:
-            raise TypeError(
-                f"{type(self._model).__name__} returns no past_key_values to decode with"
-            )
-        return out.logits[:, -1:].argmax(-1), out.past_key_values
+        out = self._model(tokens, **{self._cache_name: cache}, **self._options)
+        cache = next((out[name] for name in ("cache", "past_key_values") if name in out), None)
+        if not hasattr(cache, "layers"):
+            raise TypeError(f"{type(self._model).__name__} returns no KV cache to decode with")
+        return out.logits[:, -1:].argmax(-1), cache
 
     def _steps(self, state: State, steps: int) -> State:
         for _ in range(steps):

@@ -28,6 +28,8 @@ from .predictors import Fitted, Prior
 from .scope import CPU_SCOPE, Scope
 
 _UNCALIBRATED_SPREAD = 3  # a rule of thumb, and no 95% interval
+_USABLE = 0.9  # of the memory; the rest is for the runtime and the allocator
+_LONGER_PREFILL = 10  # than any that was timed, before that counts as extrapolating
 _IDLE_SECONDS = 0.7
 
 
@@ -89,16 +91,16 @@ class CostModel:
         self,
         architecture: Any,
         batch_size: int = 1,
-        context: int = 2048,
+        context: int = 512,
         *,
-        new_tokens: int = 2,
+        new_tokens: int = 17,
         rank: int | None = None,
         active_share: float = 1.0,
         kv_bytes: float = 2,
     ) -> Prediction:
         """For a `Decoder` of `architecture`, which is anything that `find_architecture` takes.
 
-        The first new token ends the prefill, so by default there is one step, after `context`.
+        The first new token ends the prefill, so with two there is one step, after `context`.
         """
         settings = Settings(rank, active_share, kv_bytes)
         w = self._workload(architecture, batch_size, context, new_tokens, settings)
@@ -106,7 +108,10 @@ class CostModel:
         flops, (step_flops, traffic, weights) = w.totals(prefill)[0], w.totals(step)
         floor = self._prior.roofline_us(flops, weights + w.kv_bytes(w.context)) / 1e3
         ttft, interval = self._ms("ttft", prefill, floor)
-        fits, calibrated = None if memory is None else peak <= memory * 2**30, bool(self._fitted)
+        fits, calibrated = (
+            None if memory is None else peak <= _USABLE * memory * 2**30,
+            bool(self._fitted),
+        )
         first = (
             ttft,
             interval,
@@ -116,7 +121,7 @@ class CostModel:
             fits,
             calibrated,
             self._label,
-            self._outside(w),
+            self._outside(w, ttft),
         )
         if w.new_tokens == 1:
             return Prediction(*first)
@@ -203,7 +208,7 @@ class CostModel:
             return bool(self._calibration.about.get("device") == device_name(device))
         if self.spec.names:
             return device_name(device).casefold() in map(str.casefold, self.spec.names)
-        return device.type == "cuda" or not self._prior.on_gpu
+        return (device.type != "cpu") == self._prior.on_gpu
 
     def _workload(
         self, model: Any, batch: int, context: int, new: int, settings: Settings
@@ -219,10 +224,12 @@ class CostModel:
         value, low, high = (us / 1e3 for us in self._fitted.time_us(phase, ops))
         return value, (low, high)
 
-    def _outside(self, workload: Workload) -> tuple[str, ...]:
+    def _outside(self, workload: Workload, ttft_ms: float = 0) -> tuple[str, ...]:
         if self._calibration is None or self._fitted is None:
             return ()
         reasons = list(self._calibration.scope.outside(workload))
+        if (times := 1e3 * ttft_ms / self._fitted.longest_prefill_us) > _LONGER_PREFILL:
+            reasons.append(f"the prefill is {times:.0f} times as long as any that was timed")
         if self._fitted.surfaces.keys() != KINDS:
             kinds = {op.kind for op in workload.prefill() + workload.step()}
             reasons += [

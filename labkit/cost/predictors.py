@@ -32,7 +32,7 @@ class Prior:
     """A roofline for each operation, with a round figure for its launch."""
 
     def __init__(self, spec: DeviceSpec, dtype: torch.dtype) -> None:
-        self.item, self.on_gpu = dtype.itemsize, bool(spec.compute_capability or spec.tf32_tflops)
+        self.item, self.on_gpu = dtype.itemsize, spec.kind == "gpu"
         self.flops_us, self.bytes_us = 1e6 * spec.peak_tflops(dtype), 1e3 * spec.bandwidth_gb_s
         self._launch_us = 2.5 if self.on_gpu else 10.0
 
@@ -102,7 +102,9 @@ class Fitted:
             "ttft": self._correction([(o.workload.prefill(), o.ttft_us) for o in seen]),
             "tpot": self._correction([(o.workload.step(), o.tpot_us) for o in seen]),
         }
-        self._energy = None
+        self.longest_prefill_us = max(o.ttft_us for o in seen)
+        rated = calibration.spec.tdp_w if calibration.spec.label != "PROJECTED" else None
+        self._energy, self._most_watts = None, rated or math.inf
         terms = [
             _energy_terms(o.workload, o.tpot_us) / (o.watts * o.tpot_us / 1e6)
             for o in seen
@@ -119,8 +121,10 @@ class Fitted:
 
     def step_joules(self, workload: Workload, tpot_us: float) -> float | None:
         """A standing power, and a price for each byte, each FLOP and each integer unpacked."""
-        return (
-            None if self._energy is None else float(_energy_terms(workload, tpot_us) @ self._energy)
+        if self._energy is None:
+            return None
+        return min(
+            float(_energy_terms(workload, tpot_us) @ self._energy), self._most_watts * tpot_us / 1e6
         )
 
     def _summed(self, ops: Sequence[Op]) -> tuple[float, Any]:

@@ -71,8 +71,11 @@ class Roofline:
             f"{name}_tflops": max(values("matmul_rate", name), default=None)
             for name in ("fp32", "tf32", "fp16", "bf16", "fp8")
         }
-        key = run.record["device"]
-        spec = DeviceSpec(key=key, bandwidth_gb_s=max(dram), label="MEASURED", **peaks)
+        key, kind = (
+            run.record["device"],
+            "cpu" if run.record["parameters"]["device"] == "cpu" else "gpu",
+        )
+        spec = DeviceSpec(key=key, bandwidth_gb_s=max(dram), kind=kind, label="MEASURED", **peaks)
         l2 = max(values("bandwidth", "l2"), default=None)
         launch = min(values("launch_cost", "in_graph", "eager"), default=None)
         return cls(spec, torch_dtype, tf32=tf32, l2_gb_s=l2, launch_us=launch)

@@ -28,6 +28,7 @@ class Scope:
     rank: tuple[int, int] = (2, 64)
     shapes: int = 1200  # matmuls that are timed alone; other operations get a part of this
     decoders: int = 28  # that are timed whole
+    unseen_widths: tuple[int, ...] = ()  # to keep out, besides those of the built-in models
 
     def __post_init__(self) -> None:
         for name in (field.name for field in fields(self)):
@@ -35,6 +36,8 @@ class Scope:
             if name in ("shapes", "decoders"):
                 if not 4 <= whole(name, value) <= MOST_SHAPES:
                     raise ValueError(f"{name} is {value}; it must be 4 to {MOST_SHAPES}")
+            elif name == "unseen_widths":
+                object.__setattr__(self, name, tuple(whole(name, width) for width in value))
             elif not isinstance(value, tuple | list) or len(value) != 2:
                 raise ValueError(f"{name} is {value!r}; it must be (least, most)")
             elif whole(name, value[0]) > whole(name, value[1]):
@@ -56,6 +59,8 @@ class Scope:
             yield f"new_tokens takes the rows to {workload.capacity} tokens"
         if not 64 <= a.head_dim <= 128 or a.heads > 8 * a.kv_heads:
             yield f"heads of {a.head_dim} in groups of {a.heads // a.kv_heads} were not timed"
+        if not 2 <= a.intermediate / a.hidden <= 6.5:
+            yield f"intermediate is {a.intermediate / a.hidden:.3g} times hidden, and not 2 to 6.5"
         if a.hidden % 32 or a.intermediate % 32 or a.vocab % 8:
             yield "a width is less well aligned than those that were timed"
 
@@ -81,13 +86,14 @@ def draw_settings(rng: random.Random, ranks: tuple[int, int]) -> Settings:
 def draw_workload(rng: random.Random, scope: Scope, item: int, any_layout: bool) -> Workload:
     """Its hidden size is no width of a built-in model, so that no matmul is one of theirs."""
     taken = {n for a in architectures().values() for pair in a.linears.values() for n in pair}
+    taken.update(scope.unseen_widths)
 
     def width(least: float, most: float) -> int:
         value = log_uniform(rng, least, most)
         step = 64 if value < 1500 else 128 if value < 3000 else 256  # as real models round theirs
         value = step * max(1, round(value / step))
         while value in taken:
-            value += rng.choice((-step, step))
+            value += rng.choice((-step, step)) if value > step else step
         return value
 
     hidden = width(*scope.hidden)

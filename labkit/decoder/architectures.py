@@ -76,6 +76,7 @@ _BUILT_IN = (
     Architecture("SmolLM2-135M", 30, 576, 9, 3, 64, 1536, 49152, True, False, 1e5),
     Architecture("SmolLM2-360M", 32, 960, 15, 5, 64, 2560, 49152, True, False, 1e5),
     Architecture("Qwen2.5-0.5B", 24, 896, 14, 2, 64, 4864, 151936, True, True, 1e6, 1e-6),
+    Architecture("Qwen2.5-1.5B", 28, 1536, 12, 2, 128, 8960, 151936, True, True, 1e6, 1e-6),
     Architecture("Llama-3.2-1B", 16, 2048, 32, 8, 64, 8192, 128256, True, False, 5e5),
     Architecture("Llama-3.1-8B", 32, 4096, 32, 8, 128, 14336, 128256, rope_theta=5e5),
     Architecture("Llama-3.1-70B", 80, 8192, 64, 8, 128, 28672, 128256, rope_theta=5e5),
@@ -86,7 +87,7 @@ _TABLE = {architecture.name.casefold(): architecture for architecture in _BUILT_
 
 
 def architectures(models_file: File | None = None) -> dict[str, Architecture]:
-    """By name. A row of `models_file`, a CSV or YAML file, replaces a built-in one of its name."""
+    """By name. A row of `models_file`, a CSV or YAML file, overrides a built-in one of its name."""
     table = dict(_TABLE)
     if models_file is not None:
         columns = [field.name for field in dataclasses.fields(Architecture)] + list(_UNUSED)
@@ -96,9 +97,10 @@ def architectures(models_file: File | None = None) -> dict[str, Architecture]:
 
 
 def find_architecture(model: Any, models_file: File | None = None) -> Architecture:
-    """From a name in any letter case, a config.json or its folder, or a transformers config."""
+    """From a name in any letter case, a config.json or its folder, or a transformers object."""
     if isinstance(model, Architecture):
         return model
+    model = getattr(model, "config", model)
     if isinstance(model, Mapping) or hasattr(model, "to_dict"):
         return _from_config(model if isinstance(model, Mapping) else model.to_dict(), "the config")
     if not isinstance(model, str | os.PathLike):
@@ -132,7 +134,8 @@ def _from_entry(entry: Entry) -> Architecture:
         elif name not in _UNUSED:
             fields[name] = text if name == "name" else entry.number(name)
     try:
-        return Architecture(**fields)
+        known = _TABLE.get(fields["name"].casefold())
+        return dataclasses.replace(known, **fields) if known else Architecture(**fields)
     except ValueError as error:
         raise ValueError(f"{entry.where}: {error}") from None
 
@@ -147,7 +150,8 @@ def _from_config(config: Mapping[str, Any], where: str) -> Architecture:
             raise ValueError(f"{missing[0]} is missing; only Llama-style decoders are modelled")
         layers, hidden, heads, intermediate = (whole(key, config[key]) for key in keys)
         given = {key: value for key, value in config.items() if value is not None}
-        rope = given.get("rope_parameters", given)
+        if not isinstance(rope := given.get("rope_parameters", given), Mapping):
+            raise ValueError(f"rope_parameters is {rope!r}; it must be a mapping")
         architecture = Architecture(
             Path(given.get("_name_or_path") or kind).name, layers, hidden, heads,
             given.get("num_key_value_heads", heads), given.get("head_dim", hidden // heads),
@@ -160,4 +164,6 @@ def _from_config(config: Mapping[str, Any], where: str) -> Architecture:
         raise ValueError(f"{where}: {error}") from None
     if kind not in ("llama", "mistral", "qwen2"):
         warnings.warn(f"{where} is of type {kind}, and is modelled as a Llama", stacklevel=3)
+    if config.get("quantization_config"):
+        warnings.warn(f"{where} has quantised weights, and is modelled without", stacklevel=3)
     return architecture

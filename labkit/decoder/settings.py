@@ -25,13 +25,13 @@ def whole(name: str, value: Any) -> int:
 
 @dataclass(frozen=True)
 class Settings:
-    rank: int | None = None  # of the tensor-train layers; None for dense ones
+    rank: int | None = None  # of the tensor-train layers; None or 0 for dense ones
     active_share: float = 1.0  # of a call's tokens, in each feed-forward layer
     kv_bytes: float = 2  # of a cached element
 
     def __post_init__(self) -> None:
         if self.rank is not None:
-            object.__setattr__(self, "rank", whole("rank", self.rank))
+            object.__setattr__(self, "rank", None if self.rank == 0 else whole("rank", self.rank))
         if positive("active_share", self.active_share) > 1:
             raise ValueError(f"active_share is {self.active_share}; it is at most 1")
         if positive("kv_bytes", self.kv_bytes) not in KV_BYTES:

@@ -32,6 +32,7 @@ class DeviceSpec:
 
     key: str
     bandwidth_gb_s: float
+    kind: str = "gpu"  # or cpu
     names: tuple[str, ...] = ()  # as torch reports them
     compute_capability: str = ""
     sm_count: int | None = None
@@ -49,6 +50,8 @@ class DeviceSpec:
     label: str = "SUPPLIED"
 
     def __post_init__(self) -> None:
+        if self.kind not in ("gpu", "cpu"):
+            raise ValueError(f"kind of {self.key} is {self.kind!r}; it must be gpu or cpu")
         for name in _NUMBERS:
             value = getattr(self, name)
             if value is None and name != "bandwidth_gb_s":
@@ -141,6 +144,7 @@ def _spec(entry: Entry, label: str) -> DeviceSpec:
     fields |= {name: entry.number(name) for name in _NUMBERS}
     for name in ("names", "unconfirmed"):
         fields[name] = tuple(filter(None, map(str.strip, fields.get(name, "").split("|"))))
+    fields["kind"] = fields.get("kind", "gpu").lower()
     fields["compute_capability"] = fields.get("compute_capability", "").replace(",", ".")
     try:
         if (count := fields["sm_count"]) is not None:

@@ -21,7 +21,6 @@ TOYS = {
         Architecture("toy-416", 4, 416, 6, 2, 64, 1248, 4096, tied_embeddings=True),
     )
 }
-_LEVERS = [("rank", "active_share", "kv_bytes")] * 4 + [("kv_bytes",), ("active_share",)]
 _OFF = {"rank": 0, "active_share": 1.0, "kv_bytes": 2}
 Point = dict[str, Any]
 
@@ -49,7 +48,8 @@ def draw_points(
     rng = random.Random(f"{seed} {model}")
     decks = {name: _dealt(values, rng) for name, values in choices.items()}
     points: list[Point] = []
-    for levers in [()] * plain + [_LEVERS[at % len(_LEVERS)] for at in range(levered)]:
+    kinds = [tuple(_OFF)] * 4 + rng.sample([("kv_bytes",), ("active_share",)], 2)
+    for levers in [()] * plain + [kinds[at % len(kinds)] for at in range(levered)]:
         for _ in range(200):
             point = {"model": model, "batch_size": 0, "context": 0, **_OFF}
             point |= {name: next(decks[name]) for name in ("batch_size", "context", *levers)}

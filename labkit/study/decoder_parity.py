@@ -11,6 +11,7 @@ from ..decoder import Decoder
 
 # By the cache's bits. In 4 bits, an element that rounds the other way is off by a whole step.
 _LIMITS = {16: 0.04, 8: 0.06, 4: 0.2}
+_TOKENS = 600  # enough that attention merges several splits
 
 
 def check_decoder(model: Decoder) -> float:
@@ -21,7 +22,7 @@ def check_decoder(model: Decoder) -> float:
     a = replace(model.architecture, layers=2, vocab=256, sliding_window=None)
     rank, kv_bytes, like = model.settings.rank, model.settings.kv_bytes, model.gain
     twin = Decoder(a, rank=rank, kv_bytes=kv_bytes, device=like.device, dtype=like.dtype)
-    tokens = torch.randint(a.vocab, (2, 40), device=like.device)
+    tokens = torch.randint(a.vocab, (2, _TOKENS if like.is_cuda else 40), device=like.device)
 
     def logits() -> torch.Tensor:
         twin(tokens[:, :-2], cache := twin.new_cache(*tokens.shape))

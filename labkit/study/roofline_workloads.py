@@ -40,6 +40,7 @@ KINDS |= dict.fromkeys(["decode", "prefill", "model_step", "model_prefill"], "ba
 KINDS |= dict.fromkeys(["hrm_attention", "hrm_swiglu", "hrm_down"], "batch/length")
 _READ, _WRITTEN = "dram__bytes_read.sum", "dram__bytes_write.sum"
 _ERROR_LIMIT, _REUSE_L2S, _MOST_COPIES = 0.02, 6, 128
+_ROUNDS = 4  # of the copies in one sample, so that its own few microseconds stay under 1%
 
 
 class Counted(NamedTuple):
@@ -127,7 +128,9 @@ def _copied(
     others = [
         tree_map_only(Tensor, Tensor.clone, inputs) for _ in range(min(copies, _MOST_COPIES) - 1)
     ]
-    return Counted([functools.partial(call, *x) for x in (inputs, *others)], flops, size, error)
+    calls = [functools.partial(call, *x) for x in (inputs, *others)]
+    rounds = min(_ROUNDS, _MOST_COPIES // len(calls)) if copies > 1 else 1
+    return Counted(calls * rounds, flops, size, error)
 
 
 def dram_bytes(

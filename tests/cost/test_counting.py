@@ -50,6 +50,12 @@ X, INDEX = torch.ones(100, 8), torch.zeros(3, dtype=torch.int64)
         (lambda: X.T.reshape(8, 100)[1:].unsqueeze(0), 0, 0),
         (lambda: X + X[0].expand(100, 8), 0, 4 * (800 + 8 + 800)),
         (lambda: F.embedding(INDEX, X), 0, 24 + 2 * 96),
+        (lambda: F.embedding_bag(INDEX, X, INDEX[:1]), 0, 24 + 8 + 96 + 32),
+        (
+            lambda: sdpa(X[None, :2], X.view(4, 25, 8), X.view(4, 25, 8)),
+            4 * 4 * 2 * 25 * 8,
+            64 + 6400 + 256,
+        ),
         (lambda: X.index_copy_(0, INDEX, X.new_empty(3, 8)), 0, 24 + 2 * 96),
         (lambda: torch.empty_like(X).copy_(X), 0, 2 * 3200),
     ],
@@ -57,6 +63,11 @@ X, INDEX = torch.ones(100, 8), torch.zeros(3, dtype=torch.int64)
 def test_operators_by_hand(work, flops, size):
     found = count(work)
     assert (found.flops, found.bytes) == (flops, size)
+
+
+def test_a_sparse_product_is_not_counted_as_a_dense_one():
+    with pytest.warns(UserWarning, match="incomplete"):
+        assert count(torch.mm, X.to_sparse(), X.T).flops == 0
 
 
 @torch.library.custom_op("labkit_test::double", mutates_args=())

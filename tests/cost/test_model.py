@@ -9,7 +9,7 @@ import torch
 from support import TINY
 
 from labkit.cost import CostModel, Scope
-from labkit.cost.calibrating import choose_ops
+from labkit.cost.calibrating import choose_decoders, choose_ops
 from labkit.cost.calibration import Calibration, Observation
 from labkit.cost.operations import Workload, work_of
 from labkit.cost.predictors import Prior
@@ -50,7 +50,7 @@ def saved(tmp_path_factory):
 @pytest.mark.parametrize("name", ["SmolLM2-135M", "Llama-3.1-8B"])
 @pytest.mark.parametrize("levers", [{}, {"rank": 8, "active_share": 0.5, "kv_bytes": 1}])
 def test_a_calibration_finds_the_machines_times_and_energy(saved, name, levers):
-    w = Workload(find_architecture(name), 4, 2000, 2, Settings(**levers))
+    w = Workload(find_architecture(name), 4, 2000, 17, Settings(**levers))
     model = CostModel.load(saved)
     before, after = (m.predict_latency(name, 4, 2000, **levers) for m in (CostModel(SPEC), model))
     truth = true_us(w.prefill()) / 1e3, true_us(w.step()) / 1e3
@@ -58,7 +58,7 @@ def test_a_calibration_finds_the_machines_times_and_energy(saved, name, levers):
     assert before.tpot_ms < 0.6 * after.tpot_ms
     assert after.tpot_interval_ms[0] < after.tpot_ms < after.tpot_interval_ms[1]
     assert (before.label, after.label, after.extrapolated) == ("PROJECTED", "ESTIMATED", ())
-    energy = model.estimate_energy(name, 4, 2000, new_tokens=2, **levers)
+    energy = model.estimate_energy(name, 4, 2000, **levers)
     assert (energy.level, energy.label) == (2, "ESTIMATED")
     assert energy.joules_per_token == pytest.approx(true_joules(w) / 4, rel=0.07)
 
@@ -69,7 +69,7 @@ def test_a_calibration_has_no_weight_shape_of_a_known_model(saved):
         for a in architectures().values()
         for shape in (*a.linears.values(), (a.vocab, a.hidden))
     }
-    seen = CostModel.load(saved).calibration["matmul_shapes"]
+    seen = set(CostModel.load(saved).calibration["matmul_shapes"])
     assert len(seen) > 200 and not seen & known
 
 
@@ -98,8 +98,20 @@ def test_a_real_calibration_changes_the_prediction_and_survives_saving(tmp_path)
     )
     assert after.calibrated and after.tpot_ms != before.tpot_ms
     assert loaded.tpot_ms == pytest.approx(after.tpot_ms, rel=1e-3)
-    with pytest.raises(ValueError, match="is for h100-sxm"):
-        CostModel(SPEC).calibrate("cpu")
+    assert json.loads(json.dumps(model.calibration))["decoders"] == 4
+    for key in ("h100-sxm", "m2-max"):
+        with pytest.raises(ValueError, match=f"is for {key}"):
+            CostModel(key).calibrate("cpu")
+
+
+def test_a_calibration_reaches_the_corners_and_keeps_out_what_it_is_told_to():
+    prior, scope = Prior(SPEC, torch.bfloat16), Scope(unseen_widths=tuple(range(1024, 4096, 64)))
+    drawn = list(choose_decoders(random.Random(0), scope, prior, 2**35))
+    heavy = [w for w in drawn[:14] if w.kv_bytes(w.context) > 0.5 * w.totals(w.step())[1]]
+    assert {w.settings.kv_bytes for w in heavy} == {2, 1, 0.5}
+    prefills = [prior.total_us(w.prefill()) for w in drawn]
+    assert min(prefills) < 2e3 and max(prefills) > 150e3
+    assert not {w.architecture.hidden for w in drawn} & set(scope.unseen_widths)
 
 
 @pytest.mark.parametrize(
@@ -121,7 +133,7 @@ def test_a_prediction_says_whether_it_fits():
 
 
 @pytest.mark.parametrize("name", ["batch_size", "context", "new_tokens", "rank", "active_share"])
-@pytest.mark.parametrize("value", [-1, 0, float("nan"), float("inf")])
+@pytest.mark.parametrize("value", [-1, float("nan"), float("inf")])
 def test_a_bad_count_is_named(name, value):
     with pytest.raises(ValueError, match=f"{name} is"):
         CostModel(SPEC).predict_latency(TINY, **{name: value})

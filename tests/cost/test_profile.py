@@ -102,7 +102,7 @@ def test_a_trace_by_hand_with_a_gap_an_overlap_and_a_region():
         event("cuda_runtime", "cudaGraphLaunch", 8, 1, 2),
         event("kernel", "attend_kernel", 35, 15, 2),
         event("kernel", "add_norm_kernel", 60, 5, 2),
-        event("kernel", "store_kv_kernel", 65, 3, 2),
+        event("kernel", "store_kv_kernel", 65, 3, 77),
         event("kernel", "void elementwise<cutlass::bfloat16_t>(int)", 68, 2, 2),
     ]
     subsystems, regions, _ = attribute(events, on_gpu=True)

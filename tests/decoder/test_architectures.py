@@ -1,6 +1,5 @@
 import csv
 import json
-from dataclasses import replace
 
 import pytest
 from support import shared_file
@@ -17,7 +16,7 @@ def test_the_table_has_the_reference_figures():
     path = shared_file("hardware", "models.csv")
     for row in csv.DictReader(path.read_text().splitlines()):
         ours, theirs = find_architecture(row["name"]), architectures(path)[row["name"]]
-        assert replace(ours, norm_eps=1e-5, sliding_window=None) == theirs
+        assert ours == theirs
         assert ours.parameter_count == int(row["parameter_count"])
 
 
@@ -35,6 +34,7 @@ def test_a_config_json_or_its_folder(tmp_path):
         ({"num_hidden_layers": -1}, "num_hidden_layers is -1"),
         ({"vocab_size": float("nan")}, "vocab is nan"),
         ({"num_key_value_heads": 4}, "does not divide"),
+        ({"rope_parameters": "x"}, "rope_parameters is 'x'"),
         ({"num_local_experts": 8}, "experts"),
     ],
 )
@@ -49,3 +49,5 @@ def test_a_misspelt_name_or_another_family_is_never_silent():
         find_architecture("Llama-3-8B")
     with pytest.warns(UserWarning, match="modelled as a Llama"):
         find_architecture(CONFIG | {"model_type": "gemma"})
+    with pytest.warns(UserWarning, match="quantised"):
+        find_architecture(CONFIG | {"quantization_config": {"bits": 4}})

@@ -107,7 +107,7 @@ def test_parameter_counts(name, count):
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("rank", 0), ("rank", 1.5), ("active_share", 1.1), ("active_share", float("nan")),
+    [("rank", -1), ("rank", 1.5), ("active_share", 1.1), ("active_share", float("nan")),
      ("kv_bytes", 4), ("dtype", torch.int8)],
 )  # fmt: skip
 def test_a_bad_setting_is_named(name, value):

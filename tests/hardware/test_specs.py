@@ -20,7 +20,10 @@ def test_the_table_has_the_reference_figures():
     path = shared_file("hardware", "devices.csv")
     for key, theirs in devices(path).items():
         ours = find_device(key)
-        own = {name: getattr(ours, name) for name in ("label", "notes", "names", "last_cache_mib")}
+        own = {
+            name: getattr(ours, name)
+            for name in ("label", "kind", "notes", "names", "last_cache_mib")
+        }
         assert replace(theirs, **own) == ours
         assert {find_device(name).key for name in theirs.names if name != "Orin"} <= {key}
     assert len(devices(path)) == len(devices())
