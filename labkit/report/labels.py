@@ -50,6 +50,8 @@ def place_labels(axes: Axes, points: Sequence[tuple[float, float, str]], size: f
                     box.count_overlaps(taken) + 2 * (frame.count_contains(box.corners()) < 4)
                 )
                 cost += 100 * box.padded(scale).count_contains(marked)
+                gaps = np.linalg.norm(np.maximum(abs(anchors - centre) - half, 0), axis=1)
+                cost += 40 * (gaps < gaps[index]).any()  # it would read as another point's
                 cost += 100 * sum(line.intersects_bbox(box, filled=False) for line in lines)
                 cost += 100 * sum(box.count_contains(path) > 0 for path in leaders)
                 cost += 50 * sum(other.count_contains(leader[6:]) > 0 for other in others)
