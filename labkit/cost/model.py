@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -108,28 +109,31 @@ class CostModel:
         flops, (step_flops, traffic, weights) = w.totals(prefill)[0], w.totals(step)
         floor = self._prior.roofline_us(flops, weights + w.kv_bytes(w.context)) / 1e3
         ttft, interval = self._ms("ttft", prefill, floor)
-        fits, calibrated = (
-            None if memory is None else peak <= _USABLE * memory * 2**30,
-            bool(self._fitted),
-        )
-        first = (
-            ttft,
-            interval,
-            floor,
-            flops,
-            peak,
-            fits,
-            calibrated,
-            self._label,
-            self._outside(w, ttft),
+        first = Prediction(
+            ttft_ms=ttft,
+            ttft_interval_ms=interval,
+            ttft_roofline_ms=floor,
+            prefill_flops=flops,
+            peak_bytes=peak,
+            fits=None if memory is None else peak <= _USABLE * memory * 2**30,
+            calibrated=self._fitted is not None,
+            label=self._label,
+            extrapolated=self._outside(w, ttft),
         )
         if w.new_tokens == 1:
-            return Prediction(*first)
-        cached, rows = w.kv_bytes(w.cached), w.batch_size
+            return first
+        cached = w.kv_bytes(w.cached)
         floor = self._prior.roofline_us(step_flops, weights + cached) / 1e3
         tpot, interval = self._ms("tpot", step, floor)
-        return Prediction(
-            *first, tpot, interval, floor, 1e3 * rows / tpot, traffic / rows, weights, cached
+        return replace(
+            first,
+            tpot_ms=tpot,
+            tpot_interval_ms=interval,
+            tpot_roofline_ms=floor,
+            tokens_per_s=1e3 * w.batch_size / tpot,
+            bytes_per_token=traffic / w.batch_size,
+            weight_bytes_read=weights,
+            kv_bytes_read=cached,
         )
 
     def profile_execution(
