@@ -87,7 +87,7 @@ def dram_rows(device: torch.device, size: int | None = None, **timing: Any) -> l
 
 
 def launch_rows(device: torch.device, **timing: Any) -> list[Row]:
-    """`launch_cost` of the smallest kernel: `eager`, and on CUDA `in_graph` and `graph_replay`.
+    """`launch_cost` of a one-element op: `eager`, and on CUDA `in_graph` and `graph_replay`.
 
     The first and last are the host's time for one of many launches in a row.
     """

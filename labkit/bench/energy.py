@@ -15,12 +15,12 @@ import torch
 
 from ..hardware.device import synchronize
 from ..hardware.rapl import Rapl
-from ..hardware.sensors import Sensors, SensorUnavailable
+from ..hardware.sensors import AVERAGING_SECONDS, Sensors, SensorUnavailable
 from .samplers import Work
 
 Series = Sequence[tuple[float, float]]  # seconds, and a reading
 _POLL_SECONDS = 0.01
-_SETTLE_SECONDS, _AVERAGED_SECONDS = 0.25, 1.1  # NVML's plain power is a mean over up to a second
+_SETTLE_SECONDS = 0.25
 _LEAST_UPDATES = 4
 
 
@@ -136,5 +136,5 @@ def _readers(device: torch.device, draw: Draw) -> tuple[dict[str, Callable[[], f
                 continue
             draw.reasons.pop(method, None)
             readers[method], draw.sources[method] = functools.partial(sensors.read, name), source
-            settle = _AVERAGED_SECONDS if name == "power" else settle
+            settle = AVERAGING_SECONDS if name == "power" else settle
     return readers, settle

@@ -10,12 +10,11 @@ from typing import Any
 
 import torch
 
-from ..hardware.sensors import UNITS, Sensors, SensorUnavailable
+from ..hardware.sensors import AVERAGING_SECONDS, UNITS, Sensors, SensorUnavailable
 from ..kernels.graphs import capture
 from ..results import Row
 from .samplers import wall_time_us
 
-_SETTLE_SECONDS = 1.1  # NVML averages power and utilisation over up to a second
 _READING_INTERVAL_US = 50e3
 
 
@@ -32,7 +31,7 @@ def sensor_rows(
     burst = math.ceil(_READING_INTERVAL_US / wall_time_us(replay, device))
     readings: dict[str, list[float]] = {name: [] for name in UNITS}
     faults: dict[str, str] = {}
-    settled, reading = time.monotonic() + _SETTLE_SECONDS, False
+    settled, reading = time.monotonic() + AVERAGING_SECONDS, False
     while not reading or time.monotonic() < settled + seconds:
         reading = time.monotonic() >= settled
         for _ in range(burst):

@@ -6,7 +6,7 @@ import torch
 
 from . import samplers
 from .samplers import Work
-from .timing import Timing
+from .timing import Timing, check_sample_count
 
 _WARM_UP_US, _LONG_US = 0.1e6, 1e6
 _INTERVAL_SAMPLES = 6
@@ -26,8 +26,7 @@ def time_sustained(
     Runs that end in the first 0.1 s are the warm-up. Then it takes exactly `samples`; or by default
     six, and more until `min_seconds`; but only two of work so long that those take a second.
     """
-    if samples is not None and samples < 1:
-        raise ValueError(f"samples must be at least 1, not {samples}")
+    check_sample_count(samples)
     clock = clock if device.type == "cuda" else "wall"
     sampler = samplers.make_sampler([work], device, clock, False, lambda: None)
     start = samplers.now_us()

@@ -187,6 +187,11 @@ def time_spans(
     }
 
 
+def check_sample_count(samples: int | None) -> None:
+    if samples is not None and samples < 1:
+        raise ValueError(f"samples must be at least 1, not {samples}")
+
+
 def _warm_up(sampler: Sampler, at_least: int) -> None:
     """Run until two medians of three in a row agree within 2%, or for 0.3 s."""
     times = [sampler() for _ in range(at_least)]
@@ -206,8 +211,7 @@ def _rounds(
     precision_pct: float,
     max_seconds: float,
 ) -> tuple[dict[str, list[Any]], str]:
-    if samples is not None and samples < 1:
-        raise ValueError(f"samples must be at least 1, not {samples}")
+    check_sample_count(samples)
     taken: dict[str, list[Any]] = {name: [] for name in ready}
     order, start, count = list(ready), samplers.now_us(), 0
     random = np.random.default_rng(0)

@@ -113,15 +113,12 @@ def _within(ends: tuple[int, int], outer: tuple[int, int]) -> Any:
     return tuple(min(max(end, outer[0]), outer[1]) for end in ends)
 
 
-def build_decoder(workload: Workload, dtype: torch.dtype, device: torch.device) -> Decoder:
-    return Decoder(workload.architecture, **vars(workload.settings), dtype=dtype, device=device)
-
-
 def _observe(
     workload: Workload, dtype: torch.dtype, device: torch.device, energy: bool
 ) -> Observation:
     sizes = workload.batch_size, workload.context, workload.new_tokens
-    run = start_generation(build_decoder(workload, dtype, device), *sizes)
+    decoder = Decoder(workload.architecture, **vars(workload.settings), dtype=dtype, device=device)
+    run = start_generation(decoder, *sizes)
     ttft = time_sustained(run.prefill, device, samples=3).median_us
     tpot = time_sustained(run.decode, device, calls=run.steps, samples=3).median_us
     watts = measure_draw(run.decode, device, _ENERGY_SECONDS).watts if energy else {}

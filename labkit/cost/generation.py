@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
 import warnings
 from typing import Any
@@ -37,6 +38,7 @@ class Generation:
         """Go back to the end of the prompt, and take every step."""
         raise NotImplementedError
 
+    @functools.cached_property
     def step_work(self) -> tuple[float, float] | None:
         """FLOPs and bytes of one step, or None if some kernel has no formula."""
         raise NotImplementedError
@@ -84,7 +86,8 @@ class DecoderGeneration(Generation):
         self._pieces: list[Work] = []
         peak = peak_memory(lambda: self._pieces.extend(map(prepared, pieces)), self.device)
         held = storage_bytes(list(model.parameters()), vars(cache), prompt, token)
-        self.peak_bytes, self._model = held + peak.above_baseline_bytes, model
+        self.peak_bytes = held + peak.above_baseline_bytes
+        self._model = model  # a graph does not keep its weights alive
         if self.steps:
             cache.rewind(context)
             if not model.step(token, cache).isfinite().all():
@@ -98,6 +101,7 @@ class DecoderGeneration(Generation):
         for _ in range(self.steps):
             self._pieces[1]()
 
+    @functools.cached_property
     def step_work(self) -> tuple[float, float]:
         return self.workload.totals(self.workload.step())[:2]
 
@@ -141,6 +145,7 @@ class TransformersGeneration(Generation):
     def decode(self) -> None:
         self._steps(self._restarted(), self.steps)
 
+    @functools.cached_property
     def step_work(self) -> tuple[float, float] | None:
         start = self._steps(self._restarted(), (self.steps - 1) // 2)
         counted = count(self._forward, *start)

@@ -161,7 +161,7 @@ class CostModel:
         if run.steps:
             tpot = time_sustained(run.decode, run.device, calls=run.steps, **options)
             levels = self._energy_levels(run, energy_seconds)
-            traffic = work[1] / run.batch_size if (work := run.step_work()) else None
+            traffic = work[1] / run.batch_size if (work := run.step_work) else None
         return Profile(
             ttft, tpot, run.batch_size, traffic, run.peak_bytes, best_of(levels, 4), levels
         )
@@ -272,7 +272,7 @@ class CostModel:
         if isinstance(run, DecoderGeneration) and run.workload.item == self.dtype.itemsize:
             return levels | self._modelled(run.workload)
         first = energy_levels.by_formula(
-            self.spec, self._prior, run.step_work(), run.batch_size, self._label
+            self.spec, self._prior, run.step_work, run.batch_size, self._label
         )
         return levels | {
             1: first,

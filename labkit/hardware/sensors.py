@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 UNITS = {"gpu_utilization": "%", "power": "W", "temperature": "°C", "sm_clock": "MHz"}
+AVERAGING_SECONDS = 1.1  # to wait: NVML averages power and utilisation over up to a second
 
 
 class SensorUnavailable(RuntimeError):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import weakref
 from collections.abc import Callable
@@ -11,7 +10,7 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor, nn
 
-from ..hardware.device import is_hopper, runs_triton
+from ..hardware.device import is_hopper, made_current, runs_triton
 from ..kernels.hrm.layout import Slots, Stream
 from ..kernels.hrm.plans import choose_plan
 from ..kernels.hrm.reference import TorchOps
@@ -69,8 +68,7 @@ class TieredHRM(nn.Module):
 
     @torch.no_grad()
     def _step(self, carry: Carry, batch: Batch) -> tuple[Carry, Outputs]:
-        on_gpu = self.device.type == "cuda"
-        with torch.cuda.device(self.device) if on_gpu else contextlib.nullcontext():
+        with made_current(self.device):
             return run_stages(self._stages(*batch["inputs"].shape), self.config, carry, batch)
 
     def _ops(self, batch_size: int, positions: int) -> TorchOps:

@@ -81,7 +81,7 @@ def fake_card(monkeypatch, name="NVIDIA L4", **readings):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid="a1"))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: name)
     monkeypatch.setattr(energy, "synchronize", lambda _: None)
-    monkeypatch.setattr(energy, "_AVERAGED_SECONDS", 0)
+    monkeypatch.setattr(energy, "AVERAGING_SECONDS", 0)
 
 
 def test_without_a_counter_power_is_integrated_and_named(monkeypatch):
