@@ -33,6 +33,8 @@ def test_the_stored_calibration_gives_the_stored_predictions(held_out):
         found = model.predict_latency(*point[:3], **dict(zip(POINT[3:], point[3:], strict=True)))
         stored = [row[metric, "predicted"] for metric in ("ttft", "tpot", "peak_memory")]
         assert [1e3 * found.ttft_ms, 1e3 * found.tpot_ms, found.peak_bytes] == pytest.approx(stored)
+        measured = row["peak_allocated", "measured"]
+        assert found.peak_allocated_bytes == pytest.approx(measured, rel=0.01)
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,10 @@ def dram_rows(device: torch.device, size: int | None = None, **timing: Any) -> l
     caches = 16 if device.type == "cuda" else 4
     size = size or caches * (last_cache_bytes(device) or 2**26)
     source = torch.rand(size // 4, device=device)
-    works: dict[str, Work] = {"copy": functools.partial(torch.empty_like(source).copy_, source)}
+    target = torch.empty_like(source)
+    works: dict[str, Work] = {"copy": functools.partial(target.copy_, source)}
+    if device.type == "cuda":  # a kernel, since a graph makes `copy_` a slower memcpy node
+        works["copy"] = functools.partial(torch.neg, source, out=target)
     rows = []
     if runs_triton(device):
         rows.append(read_bandwidth(size, device, **timing))
@@ -87,15 +90,23 @@ def dram_rows(device: torch.device, size: int | None = None, **timing: Any) -> l
 
 
 def launch_rows(device: torch.device, **timing: Any) -> list[Row]:
-    """`launch_cost` of a one-element op: `eager`, and on CUDA `in_graph` and `graph_replay`.
+    """`launch_cost` of a one-element torch op: `eager`; on CUDA, `op_in_graph` and `graph_replay`.
 
-    The first and last are the host's time for one of many launches in a row.
+    The first and last are the host's time for one of many launches in a row. `in_graph` is the
+    smallest kernel that the device can run, which is that op where there is no Triton.
     """
-    tick = torch.zeros(1, device=device).neg_
+    word = torch.zeros(1, device=device)
+    tick: Work = word.neg_
     host: dict[str, Any] = {"eager": [tick] * 128}
     times = {}
     if device.type == "cuda":
-        times = time_variants({"in_graph": [tick] * 1024}, device, **timing)
+        least = tick
+        if runs_triton(device):
+            from ..kernels.probes import smallest
+
+            least = functools.partial(smallest, word)
+        graphs = {"in_graph": [least] * 1024, "op_in_graph": [tick] * 1024}
+        times = time_variants(graphs, device, **timing)
         host["graph_replay"] = [capture(tick, device)[0].replay] * 128
     times |= time_variants(host, device, clock="wall", **timing)
     return [time.row(name, "launch_cost") for name, time in times.items()]

@@ -15,7 +15,8 @@ class Prediction:
     ttft_interval_ms: tuple[float, float]
     ttft_roofline_ms: float
     prefill_flops: int
-    peak_bytes: int
+    peak_bytes: int  # of tensors
+    peak_allocated_bytes: int  # with cuBLAS's workspaces, as `max_memory_allocated` counts
     fits: bool | None  # in the device's memory, where that is known
     calibrated: bool
     label: str  # ESTIMATED, or PROJECTED for a device that was not run

@@ -115,6 +115,7 @@ class CostModel:
             ttft_roofline_ms=floor,
             prefill_flops=flops,
             peak_bytes=peak,
+            peak_allocated_bytes=peak + workspace_bytes(self.spec),
             fits=None if memory is None else peak <= _USABLE * memory * 2**30,
             calibrated=self._fitted is not None,
             label=self._label,
@@ -278,3 +279,12 @@ class CostModel:
             1: first,
             2: missing(f"it needs calibrate(), and a Decoder in {self.dtype}"),
         }
+
+
+def workspace_bytes(spec: DeviceSpec) -> int:
+    """torch's defaults for cuBLAS and cuBLASLt, on the main stream and on a graph's."""
+    major = spec.compute_capability.partition(".")[0]
+    if not major.isdecimal():
+        return 0
+    cublas_kib = 32768 if int(major) >= 9 else 8320
+    return 2 * 1024 * (cublas_kib + 1024)

@@ -52,6 +52,16 @@ def shared_stream_kernel(data, sums, blocks, passes, BLOCK: tl.constexpr):
     tl.store(sums + tl.program_id(0), tl.sum(total.to(tl.int64)))
 
 
+@triton.jit
+def smallest_kernel(word):
+    tl.store(word, 1)
+
+
+def smallest(word: torch.Tensor) -> None:
+    """Store a 1, with one warp: as little as a launch can do."""
+    smallest_kernel[(1,)](word, num_warps=1)
+
+
 def chase(table: torch.Tensor, cursor: torch.Tensor, hops: int) -> None:
     chase_kernel[(1,)](table, cursor, hops, num_warps=1)
 

@@ -16,6 +16,12 @@ def test_the_chase_goes_on_from_where_it_stopped():
         assert cursor.item() == probes.chase_reference(table, 0, total) != 0
 
 
+def test_the_smallest_kernel_stores_one_word():
+    words = torch.zeros(2, device=KERNEL_DEVICE)
+    probes.smallest(words)
+    assert words.tolist() == [1, 0]
+
+
 @pytest.mark.parametrize("passes", [1, 3])
 def test_the_stream_reads_every_word_once_a_pass(passes):
     data = torch.randint(1, 99, (6 * probes.STREAM_BLOCK,), dtype=torch.int32, device=KERNEL_DEVICE)
