@@ -21,6 +21,9 @@ dependencies:
   - scipy>=1.13
   - seaborn>=0.13
   - tqdm>=4.66
+  - transformers>=5.17
+  - huggingface_hub>=1.5
+  - psutil>=5.9
   - pip
   - pip:
       - --editable .

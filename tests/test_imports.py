@@ -40,6 +40,7 @@ def test_a_package_imports_only_those_below_it(package):
     [
         ("labkit, labkit.cli", ["torch", "pandas", "papermill"]),
         ("labkit.report, labkit.results", ["torch"]),
+        ("labkit.attention, labkit.study.study", ["transformers"]),
     ],
 )
 def test_importing_does_not_load(modules, absent):

@@ -34,18 +34,20 @@ def attend(
     rows: Tensor | None, leftpad: Tensor | None, table: Tensor | None,
     scale: float | None, softcap: float, slopes: Tensor | None, left: int, right: int,
     splits: int, packed: bool | None, with_lse: bool,
+    mask: Tensor | None = None, even: bool = False,
 ) -> list[Tensor]:  # fmt: skip
-    """The result, and the log-sum-exp if it is asked for."""
+    """The result, and the log-sum-exp if it is asked for. `even` promises equal lengths."""
     cache = _dense_indices(Cache(k_cache, v_cache, lengths, extra, rows, leftpad, table))
     if q.shape[1] == 0:
         return results_like(q, with_lse)
     left, right = UNLIMITED if left < 0 else left, UNLIMITED if right < 0 else right
     scale = q.shape[3] ** -0.5 if scale is None else scale
-    scoring = Scoring(scale, softcap, _dense(slopes), left, right)
+    scoring = Scoring(scale, softcap, _dense(slopes), left, right, _dense(mask))
     if (machine := machine_of(q.device)) is None:
         with torch.autocast(q.device.type, enabled=False):
             return list(reference.attend(q, cache, scoring, splits)[: 1 + with_lse])
-    plan = plans.plan_for(shape_of(q, cache, left), machine, splits, packed)
+    shape = shape_of(q, cache._replace(lengths=None) if even else cache, left)
+    plan = plans.plan_for(shape, machine, splits, packed)
     with made_current(q.device):
         out, lse = _launch().attend(_dense(q), cache, scoring, plan, with_lse, machine.hopper)
     return [out, lse] if with_lse else [out]

@@ -1,5 +1,7 @@
 """What `torch.compile` sees: the functions of `eager` as opaque operators."""
 
+import inspect
+
 import torch
 from torch import Tensor
 
@@ -10,7 +12,8 @@ from . import eager
 _PLAIN = (None, None, False, False)  # no rotary
 
 attend = torch.library.custom_op("labkit::attend_to_cache", eager.attend, mutates_args=())
-attend.register_fake(lambda q, *rest: eager.results_like(q, with_lse=rest[-1]))
+_WITH_LSE = list(inspect.signature(eager.attend).parameters).index("with_lse")
+attend.register_fake(lambda *given: eager.results_like(given[0], given[_WITH_LSE]))
 
 
 def append(q: Tensor, cache: Cache, k: Tensor, v: Tensor, rotary: Rotary | None) -> Tensor:

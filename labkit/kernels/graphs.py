@@ -17,14 +17,21 @@ def capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def capture(work: Callable[[], T], device: torch.device) -> tuple[torch.cuda.CUDAGraph, T]:
-    """Run `work` once to compile it, then capture it. Each replay overwrites the result."""
+def capture(
+    work: Callable[[], T], device: torch.device, reset: Callable[[], object] = lambda: None
+) -> tuple[torch.cuda.CUDAGraph, T]:
+    """Run `work` once to compile it, then capture it, each after `reset`.
+
+    Each replay overwrites the result.
+    """
     with torch.cuda.device(device):
+        reset()
         stream = capture_stream(torch.device("cuda", torch.cuda.current_device()))
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             work()
         torch.cuda.current_stream().wait_stream(stream)
+        reset()
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             result = work()

@@ -50,6 +50,10 @@ call(1, 1, 72, 4096, everything=True)
 call(32, 16, 128, 2**16, page=16)
 call(32, 16, 256, 2**16, page=5, everything=True)
 call(1, 16, 128, 2**14)
+for queries in (1, 300):
+    q, cache = (torch.empty(8, n, 8, 64, dtype=torch.bfloat16) for n in (queries, 4096))
+    seen = torch.ones(8, queries, 4096, dtype=torch.bool)
+    eager.attend(q, cache, cache, None, 4096, *[None] * 4, 30, None, -1, -1, 0, None, False, seen)
 
 variants.clear()
 recorded = list(facts)

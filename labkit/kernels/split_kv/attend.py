@@ -27,16 +27,18 @@ from .spans import (
 
 _SIZES = ["extra", "capacity", "cache_rows", "batch", "queries", "workers", "left", "right"]
 _STRIDES = ["q_row", "q_token", "q_head", "k_row", "k_head", "v_row", "v_head"]
+_MASK = ["mask_row", "mask_token"]
 
 
 @triton.jit(
-    do_not_specialize=[*_SIZES, *_STRIDES, "share", "table_row", "slopes_row"],
-    do_not_specialize_on_alignment=["lengths", "rows", "leftpad", "table", "slopes"],
+    do_not_specialize=[*_SIZES, *_STRIDES, "share", "table_row", "slopes_row", *_MASK],
+    do_not_specialize_on_alignment=["lengths", "rows", "leftpad", "table", "slopes", "mask"],
 )
 def attend_kernel(
-    q, k, v, out, lse, workspace, lengths, rows, leftpad, table, slopes,
+    q, k, v, out, lse, workspace, lengths, rows, leftpad, table, slopes, mask,
     extra, capacity, cache_rows, batch, queries, workers, left, right, share: tl.int64,
     scale, softcap, table_row: tl.int64, slopes_row: tl.int64,
+    mask_row: tl.int64, mask_token: tl.int64,
     q_row: tl.int64, q_token: tl.int64, q_head: tl.int64,  # these strides are in units of ALIGN
     k_row: tl.int64, k_head: tl.int64, v_row: tl.int64, v_head: tl.int64,
     ALIGN: tl.constexpr, K_TOKEN: tl.constexpr, V_TOKEN: tl.constexpr,
@@ -45,6 +47,7 @@ def attend_kernel(
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
     BLOCK_B: tl.constexpr,  # 0 unless the schedule is balanced
     CAPPED: tl.constexpr, WOVEN: tl.constexpr, STREAM_Q: tl.constexpr, DEPENDENT: tl.constexpr,
+    MASK_BY_QUERY: tl.constexpr,
 ):  # fmt: skip
     LANES: tl.constexpr = HEADS // PACK
     lane, worker = tl.program_id(0) % LANES, tl.program_id(1)
@@ -116,6 +119,13 @@ def attend_kernel(
                     k, v, table + b * table_row, j0, high, cache_rows,
                     ALIGN, K_TOKEN, V_TOKEN, K_PAGE, V_PAGE, PAGE, RUN, BLOCK_N,
                 )  # fmt: skip
+            if mask is not None:
+                mask_at = mask + (b * mask_row + j0) + n[None, :]
+                if MASK_BY_QUERY:
+                    mask_at += token.to(tl.int64)[:, None] * mask_token
+                    allowed = tl.load(mask_at, real[:, None] & live, other=0)
+                else:
+                    allowed = tl.load(mask_at, live[None, :], other=0)
             if STREAM_Q:  # a mask that depends on j0 keeps this load in the loop's pipeline
                 asked = real & (j0 + 0 * m < high)
                 query = tl.load(q_at[:, None] + d, asked[:, None] & channel, other=0.0)
@@ -131,6 +141,8 @@ def attend_kernel(
                 s -= slope * tl.abs(x - j0 - n).to(tl.float32)
             if (j0 < all_from) | (j0 + BLOCK_N > all_to):
                 s = tl.where((n >= seen_from - j0) & (n < seen_to - j0), s, -INF)
+            if mask is not None:
+                s = tl.where(allowed != 0, s, -INF)
             top, p, decay = rescaled(top, s)
             weight = weight * decay[:, None] + (p if LATE_SUM else tl.sum(p, 1)[:, None])
             total = dot(p.to(values.dtype), values, total * decay[:, None])

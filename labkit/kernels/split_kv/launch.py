@@ -41,16 +41,17 @@ def attend(
         aligned = scoring.left == UNLIMITED  # a window can start at any slot
         run = math.gcd(k.shape[1], tile.n) if aligned else 1
         paging = (k_row, v_row, k.shape[1], run if tile.n <= _MOST_RUNS * run else 1)
-    indices = (cache.lengths, cache.rows, cache.leftpad)
+    indices, mask = (cache.lengths, cache.rows, cache.leftpad), scoring.mask
     sizes = (cache.extra, cache.capacity, k.shape[0], batch, queries, plan.workers, scoring.left)
     launch(
         attend_kernel, (plan.lanes, plan.workers, 1 if plan.balanced else batch),
-        (q, k, v, out, lse, workspace, *indices, table, slopes),
+        (q, k, v, out, lse, workspace, *indices, table, slopes, mask),
         (*sizes, scoring.right, ceil_div(2**32, plan.workers), scoring.scale, scoring.softcap,
-         _row_stride(table), _row_stride(slopes), *[stride // align for stride in strides]),
+         _row_stride(table), _row_stride(slopes), *((0, 0) if mask is None else mask.stride()[:2]),
+         *[stride // align for stride in strides]),
         (align, k_token, v_token, *paging, heads, heads // k.shape[2], plan.pack, dim,
          tile.m, tile.n, block_d, block_b, scoring.softcap > 0, plan.woven, tile.stream_q,
-         dependent),
+         dependent, mask is not None and queries > 1),
         per_sm=plan.per_sm, num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=False,
         launch_pdl=dependent,
     )  # fmt: skip

@@ -30,13 +30,17 @@ class Cache(NamedTuple):
 
 
 class Scoring(NamedTuple):
-    """The query at slot x sees the live keys from `x - left` to `x + right`."""
+    """The query at slot x sees the live keys from `x - left` to `x + right`, if `mask` lets it.
+
+    A slot that only the mask hides is still read, and must be finite.
+    """
 
     scale: float
     softcap: float  # 0 for none
     slopes: Tensor | None  # (Hq,) or (B, Hq)
     left: int
     right: int
+    mask: Tensor | None = None  # (B, Sq, C) bool, with a last stride of 1
 
 
 class Rotary(NamedTuple):

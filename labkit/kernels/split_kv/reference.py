@@ -46,6 +46,8 @@ def attend(q: Tensor, cache: Cache, scoring: Scoring, splits: int) -> tuple[Tens
             keys, values = (_read(x, cache.table, b, row, start, stop) for x in cache[:2])
             distance = torch.arange(start, stop, device=q.device) - x
             s = _scores((query @ keys.mT).view(heads, queries, -1), distance, scoring, b)
+            if scoring.mask is not None:
+                s = s.masked_fill(~scoring.mask[b, :, start:stop], -math.inf)
             new_top = torch.maximum(top, s.amax(-1, keepdim=True))
             shift = new_top.masked_fill(new_top == -math.inf, 0)
             p, decay = (s - shift).exp(), (top - shift).exp()

@@ -1,0 +1,74 @@
+"""Attention that the split-KV kernel does not take. Shapes are as in `interface`."""
+
+from __future__ import annotations
+
+import contextlib
+
+import torch
+from torch import Tensor
+from torch.backends import cuda
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from ..hardware.device import is_hopper
+
+_ON_HOPPER = (  # fastest first
+    (SDPBackend.CUDNN_ATTENTION, cuda.cudnn_sdp_enabled),
+    (SDPBackend.FLASH_ATTENTION, cuda.flash_sdp_enabled),
+    (SDPBackend.EFFICIENT_ATTENTION, cuda.mem_efficient_sdp_enabled),
+    (SDPBackend.MATH, cuda.math_sdp_enabled),
+)
+
+
+def fastest_sdpa(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, dropout: float,
+    scale: float | None,
+) -> Tensor:  # fmt: skip
+    """Among the backends that are enabled. KV heads are copied only if that spares the math one."""
+    tuned = q.is_cuda and not torch.compiler.is_compiling()
+    order = [backend for backend, on in _ON_HOPPER if on()] if tuned and is_hopper(q.device) else []
+    with sdpa_kernel(order, set_priority=True) if order else contextlib.nullcontext():
+        grouped = q.shape[1] != k.shape[1]
+        if grouped and q.is_cuda and not _fused_takes_groups(q, k, v, mask, causal, dropout):
+            k, v, grouped = expanded(k, q), expanded(v, q), False
+        out = scaled_dot_product_attention(
+            q, k, v, mask, dropout, is_causal=causal, scale=scale, enable_gqa=grouped
+        )
+    return out.transpose(1, 2).contiguous()
+
+
+def capped(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, scale: float | None,
+    softcap: float,
+) -> Tensor:  # fmt: skip
+    """With all scores in memory, and a backward pass. SDPA has no softcap."""
+    scale = q.shape[3] ** -0.5 if scale is None else scale
+    scores = softcap * torch.tanh((q @ expanded(k, q).mT).float() * (scale / softcap))
+    if mask is not None and mask.dtype == torch.bool:
+        scores = scores.masked_fill(~mask, torch.finfo(scores.dtype).min)
+    elif mask is not None:
+        scores = scores + mask
+    weights = torch.dropout(scores.softmax(-1).to(v.dtype), dropout, True)
+    return (weights @ expanded(v, q)).transpose(1, 2).contiguous()
+
+
+def causal_mask(q: Tensor, k: Tensor, window: int | None) -> Tensor:
+    """The last query lines up with the last key, and each sees `window` keys."""
+    ahead = k.shape[2] - q.shape[2]
+    seen = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(ahead)
+    return seen.triu(ahead - window + 1) if window else seen
+
+
+def expanded(x: Tensor, q: Tensor) -> Tensor:
+    """Keys or values with a head for each of q's: a copy, unless there is one already."""
+    return x[:, :, None].expand(-1, -1, q.shape[1] // x.shape[1], -1, -1).flatten(1, 2)
+
+
+def _fused_takes_groups(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, dropout: float
+) -> bool:
+    if torch.compiler.is_compiling():
+        return mask is None and q.dtype != torch.float32 and k.shape == v.shape
+    call = cuda.SDPAParams(q, k, v, mask, dropout, causal, True)
+    by_cudnn = is_hopper(q.device) and cuda.can_use_cudnn_attention(call)
+    return by_cudnn or cuda.can_use_flash_attention(call)
