@@ -1,12 +1,15 @@
-"""Peak memory of a piece of code."""
+"""Peak memory of a piece of code, and whether there is room for it."""
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -35,6 +38,22 @@ def peak_memory(work: Callable[[], Any], device: torch.device) -> Peak:
     stats = torch.cuda.memory_stats(device)
     peak, after = (stats.get(f"requested_bytes.all.{name}", 0) for name in ("peak", "current"))
     return Peak(before, peak - before, after - before)
+
+
+def require_memory(size: int, device: torch.device) -> None:
+    """CUDA raises an error when it runs out. The host kills the process, so ask before."""
+    if device.type != "cuda" and size > (free := _free_host_bytes()):
+        raise MemoryError(f"it needs about {size / 2**30:.3g} GiB, and {free / 2**30:.3g} are free")
+
+
+def _free_host_bytes() -> int:
+    """Within a container's limit too."""
+    free = psutil.virtual_memory().available
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            limit = int(Path("/sys/fs/cgroup", name).read_text())
+            free = min(free, limit - psutil.Process().memory_info().rss)
+    return free
 
 
 class _StorageLedger(TorchDispatchMode):

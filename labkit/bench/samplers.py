@@ -37,20 +37,25 @@ def cache_flusher(device: torch.device) -> Work:
 
 
 def make_sampler(
-    calls: Sequence[Work], device: torch.device, clock: str, graph: bool, flush: Work | None
-) -> Sampler:
+    calls: Sequence[Work], device: torch.device, clock: str, graph: bool, flush: Work | None,
+    reset: Work = lambda: None,
+) -> Sampler:  # fmt: skip
     """Time per call of running `calls` in order, after a flush or after a run that warms them.
 
     That untimed run undoes what other variants did to the caches. On a GPU it also keeps the
-    device busy while the host submits the timed one, so launch latency stays out.
+    device busy while the host submits the timed one, so launch latency stays out. `reset` comes
+    before every run, and is not timed.
     """
 
     def run() -> None:
         for call in calls:
             call()
 
-    timed = capture(run, device)[0].replay if graph and clock == "device" else run
-    before = flush or timed
+    timed = capture(run, device, reset)[0].replay if graph and clock == "device" else run
+
+    def before() -> None:
+        for step in (reset, flush) if flush else (reset, timed, reset):
+            step()
 
     def by_wall() -> float:
         before()

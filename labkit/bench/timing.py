@@ -107,6 +107,7 @@ def time_variants(
     clock: str = "device",
     cache: str = "warm",
     eager: Collection[str] = (),
+    reset: Work | None = None,
     warmup_calls: int = 3,
     samples: int | None = None,
     precision_pct: float = 0.5,
@@ -117,7 +118,8 @@ def time_variants(
     `clock="device"` uses CUDA events around a graph replay, or around the call itself for the
     names in `eager`; without a CUDA device it is the wall clock. `cache="cold"` flushes before
     every sample. A variant given as a list of calls runs each once per sample: use one call per
-    copy of the inputs to time short kernels cold.
+    copy of the inputs to time short kernels cold. `reset` undoes what the calls change, such as a
+    KV cache's length: it runs before every sample, untimed, and no call repeats within one.
 
     It takes exactly `samples` samples. By default it takes at least 20, then goes on until every
     interval is within `precision_pct` of its median, or for `max_seconds`.
@@ -126,15 +128,16 @@ def time_variants(
         raise ValueError(f"clock is device or wall, and cache warm or cold; not {clock}, {cache}")
     clock = clock if device.type == "cuda" else "wall"
     flush = samplers.cache_flusher(device) if cache == "cold" else None
-    first, batch, ready = {}, {}, {}
+    first, batch, ready, undo = {}, {}, {}, reset or (lambda: None)
     for name, work in variants.items():
         calls = [work] if callable(work) else list(work)
+        undo()
         first[name] = seconds_of(calls[0], device)
-        sampler = samplers.make_sampler(calls, device, clock, name not in eager, flush)
+        sampler = samplers.make_sampler(calls, device, clock, name not in eager, flush, undo)
         for _ in range(3):  # the first estimates include the sample's own overhead
             span = max(sampler() * len(calls), 1e-3)
             repeats = min(math.ceil(_SHORTEST_SAMPLE_US / span), _MOST_CALLS // len(calls))
-            if flush or repeats <= 1:
+            if flush or reset or repeats <= 1:
                 break
             calls *= repeats
             sampler = samplers.make_sampler(calls, device, clock, name not in eager, flush)

@@ -15,9 +15,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.profiler import ProfilerActivity, profile, record_function
+from torch.profiler import record_function
 
 from ..bench.outcomes import Unsupported
+from ..bench.profiling import profiler_for
 from ..bench.samplers import Work, wall_time_us
 from ..hardware.device import resolve_device, synchronize
 from ..hardware.specs import File
@@ -72,14 +73,13 @@ def kernel_breakdown(
         raise Unsupported(f"the profiler does not see {device.type} kernels")
     work()
     unprofiled = statistics.median(wall_time_us(work, device) for _ in range(3))
-    activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * (device.type == "cuda")
 
     def whole() -> None:
         with record_function(_WHOLE):
             work()
             synchronize(device)
 
-    with _naming_modules(model), profile(activities=activities) as profiler:
+    with _naming_modules(model), profiler_for(device) as profiler:
         with record_function("labkit.start"):  # the first marks and launches are slow
             torch.zeros(1, device=device)
         wall = wall_time_us(whole, device)

@@ -86,6 +86,13 @@ def draw_points(
         plain_log(axes.yaxis, (1, 2, 5) if high / low > 5 else (1, 1.5, 2, 3, 4, 5, 7))
 
 
+def draw_roof(axes: Axes, peak_tflops: float, gb_s: float, **look: Any) -> None:
+    """TFLOP/s against FLOPs a byte, across the axes' present limits."""
+    left, right = axes.get_xlim()
+    x = np.unique([left, np.clip(1e3 * peak_tflops / gb_s, left, right), right])
+    axes.plot(x, np.minimum(peak_tflops, x * gb_s / 1e3), **look)
+
+
 def plain_log(axis: Axis, steps: Sequence[float]) -> None:
     """Label a log axis with plain numbers, at these multiples of each power of ten."""
     axis.set_major_locator(LogLocator(subs=steps))

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from ..bench import Unsupported
 from ..decoder import Architecture, find_architecture
 
 # Small enough for a CPU. As 64 divides no hidden size, no calibration has their matmuls.
@@ -69,17 +68,28 @@ def _dealt(values: Sequence[Any], rng: random.Random) -> Iterator[Any]:
         yield from rng.sample(list(values), len(values))
 
 
+def config_of(a: Architecture, max_positions: int) -> dict[str, Any]:
+    """As a config.json would have it."""
+    return {
+        "model_type": "mistral" if a.sliding_window else "qwen2" if a.qkv_bias else "llama",
+        "num_hidden_layers": a.layers,
+        "hidden_size": a.hidden,
+        "num_attention_heads": a.heads,
+        "num_key_value_heads": a.kv_heads,
+        "head_dim": a.head_dim,
+        "intermediate_size": a.intermediate,
+        "vocab_size": a.vocab,
+        "tie_word_embeddings": a.tied_embeddings,
+        "max_position_embeddings": max_positions,
+        "rms_norm_eps": a.norm_eps,
+        "rope_theta": a.rope_theta,
+    } | ({"sliding_window": a.sliding_window} if a.sliding_window else {})
+
+
 def transformers_twin(a: Architecture, dtype: torch.dtype, device: torch.device) -> Any:
     """transformers' own model of these sizes, with random weights."""
-    try:
-        import transformers
-    except ImportError:
-        raise Unsupported("transformers is not installed") from None
-    config = transformers.AutoConfig.for_model(
-        "qwen2" if a.qkv_bias else "llama", num_hidden_layers=a.layers, hidden_size=a.hidden,
-        num_attention_heads=a.heads, num_key_value_heads=a.kv_heads, head_dim=a.head_dim,
-        intermediate_size=a.intermediate, vocab_size=a.vocab, max_position_embeddings=2**20,
-        tie_word_embeddings=a.tied_embeddings,
-    )  # fmt: skip
+    import transformers
+
+    config = transformers.AutoConfig.for_model(**config_of(a, max_positions=2**20))
     with device:
         return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()

@@ -10,12 +10,14 @@ from typing import Any
 
 import torch
 
-from ..bench import Unsupported, WrongResult, failure_row
-from ..bench.ceilings import PRECISIONS, dram_rows, launch_rows
+from ..bench import Unsupported, WrongResult, failure_row, time_variants
+from ..bench.ceilings import PRECISIONS, dram_rows, launch_rows, matmul_work
 from ..bench.probes import read_bandwidth, working_set_bytes
 from ..hardware import DeviceSpec, detect, find_device
 from ..hardware.device import cache_sizes, runs_triton
 from ..results import Row
+
+PRECISION = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}  # by torch's name
 
 
 def present_spec(device: torch.device, devices_file: Path | None) -> tuple[DeviceSpec, str]:
@@ -56,3 +58,13 @@ def ceiling_rows(device: torch.device, dram_bytes: int | None, **timing: Any) ->
         )
     except (Unsupported, WrongResult) as fault:
         yield failure_row("l2", "bandwidth", fault)
+
+
+def roof_rows(
+    device: torch.device, dtype: str, matmul_size: int, dram_mib: int | None, **timing: Any
+) -> Iterator[Row]:
+    """The `matmul_rate` of one dtype's precision, and `ceiling_rows`."""
+    name = PRECISION[dtype]
+    found = time_variants({name: matmul_work(name, matmul_size, device)}, device, **timing)[name]
+    yield found.rate_row(name, "matmul_rate", 2 * matmul_size**3 / 1e12, "TFLOP/s")
+    yield from ceiling_rows(device, dram_mib and 2**20 * dram_mib, **timing)

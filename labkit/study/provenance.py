@@ -64,7 +64,7 @@ def library_versions() -> dict[str, str | None]:
             return None
 
     own = {"labkit": __version__, "python": platform.python_version()}
-    return own | {name: version(name) for name in ("torch", "triton", "numpy")}
+    return own | {name: version(name) for name in ("torch", "triton", "numpy", "transformers")}
 
 
 def git_commit() -> str | None:

@@ -162,3 +162,15 @@ def test_device_time_sees_the_work_that_was_launched(cache):
     assert times["once"].clock == "device"
     assert times["twice"].median_us / times["once"].median_us == pytest.approx(2, rel=0.2)
     assert times["eager"].median_us / times["once"].median_us == pytest.approx(1, rel=0.2)
+
+
+@pytest.mark.parametrize("cache", ["warm", "cold"])
+def test_a_reset_comes_before_every_call_and_is_not_timed(clock, cache):
+    order = []
+
+    def taking(micros):
+        return lambda: (order.append(micros), clock.queue(micros))
+
+    times = time_variants({"a": taking(3)}, CPU, cache=cache, reset=taking(500))
+    assert set(times["a"].samples_us) == {3}
+    assert order == [500, 3] * (len(order) // 2)

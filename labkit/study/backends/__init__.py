@@ -1,0 +1,1 @@
+"""What the attention_backends study measures with: a named model, its layer, and each backend."""

@@ -1,0 +1,147 @@
+"""The ways in which each backend can make a call, and the fastest of them.
+
+A KV head serves a group of query heads. SDPA can be told so (`enable_gqa`), can get a copy for each
+(`heads expanded`), or, for one token, can get the group as tokens of one head (`groups as tokens`).
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.functional import scaled_dot_product_attention
+
+from ...attention.interface import kernel_takes, split_kv
+from ...attention.prefill import expanded
+from ...bench import Timing, Unsupported
+from ...bench.memory import require_memory
+from ...hardware.device import runs_triton
+from .calls import Attend, Call
+
+SDPA = {
+    "math": SDPBackend.MATH,
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+}
+GROUPED, FOLDED, EXPANDED = "enable_gqa", "groups as tokens", "heads expanded"
+_ASIDE = re.compile(r"not used because|runtime disabled")
+
+
+@dataclass(frozen=True)
+class Form:
+    backend: str
+    name: str
+    attend: Attend
+
+
+def able_forms(backend: str, call: Call) -> list[Form]:
+    """Those that run `call`. With none, it raises `Unsupported` with torch's reasons."""
+    if backend == "labkit":
+        return [_labkit(call)]
+    if backend == "math":  # float32 scores, their softmax, and a copy of that
+        require_memory(12 * call.q.shape[:3].numel() * call.k.shape[2], call.q.device)
+    grouped = call.q.shape[1] != call.k.shape[1]
+    names = [GROUPED] + [FOLDED] * (grouped and call.decoding) + [EXPANDED] * grouped
+    if backend == "flex":
+        torch.compiler.reset()  # each shape is compiled for, and torch allows only eight
+    able, reasons = list[Form](), []
+    for name in names:
+        if name == EXPANDED and able:
+            break  # it is the same kernel, after a copy
+        attend = _flex(call, name) if backend == "flex" else sdpa_form(backend, name)
+        if reason := refusal(attend, call):
+            reasons.append(reason)
+        else:
+            able.append(Form(backend, name, attend))
+    if not able:
+        raise Unsupported(reasons[-1])
+    return able
+
+
+def fastest(
+    forms: Sequence[Form], time: Callable[[Mapping[str, Attend]], Mapping[str, Timing]]
+) -> Form:
+    if len(forms) == 1:
+        return forms[0]
+    times = time({str(at): form.attend for at, form in enumerate(forms)})
+    return forms[int(min(times, key=lambda at: times[at].median_us))]
+
+
+def refusal(attend: Attend, call: Call) -> str:
+    """Why torch will not run this, or nothing. SDPA gives its reasons as warnings."""
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        try:
+            attend(call)
+        except (RuntimeError, ValueError) as error:
+            if isinstance(error, torch.OutOfMemoryError) or "can't allocate" in str(error):
+                raise
+            texts = [str(x.message) for x in said if "Triggered internally" in str(x.message)]
+            reasons = [x.partition(" (Triggered")[0] for x in texts if not _ASIDE.search(x)]
+            return " ".join(dict.fromkeys(reasons)) or str(error).strip().splitlines()[0]
+    return ""
+
+
+def sdpa_form(backend: str, name: str) -> Attend:
+    """No other backend is enabled, so there is none to fall back on. A softcap is left out."""
+
+    def attend(call: Call) -> Tensor:
+        q, k, v = _arranged(call, name)
+        causal, grouped = call.mask is None and not call.decoding, q.shape[1] != k.shape[1]
+        with sdpa_kernel(SDPA[backend]):
+            out = scaled_dot_product_attention(
+                q, k, v, call.mask, is_causal=causal, scale=call.scale, enable_gqa=grouped
+            )
+        return _restored(call, out)
+
+    return attend
+
+
+def _flex(first: Call, name: str) -> Attend:
+    """The block mask is made once, as a model makes it once for all layers."""
+    mask, cap, (q, k, _) = first.mask, first.softcap, _arranged(first, name)
+    options: dict[str, Any] = {"scale": first.scale, "enable_gqa": q.shape[1] != k.shape[1]}
+    if cap:
+        options["score_mod"] = lambda score, b, h, i, j: cap * torch.tanh(score / cap)
+    blocks = functools.partial(
+        create_block_mask, H=None, Q_LEN=q.shape[2], KV_LEN=k.shape[2], device=q.device
+    )
+    if mask is not None or not first.decoding:
+        require_memory(10 * q.shape[2] * k.shape[2] * (1 if mask is None else len(q)), q.device)
+    if mask is not None:
+        seen = mask[:, 0].expand(-1, q.shape[2], -1)
+        options["block_mask"] = blocks(lambda b, h, i, j: seen[b, i, j], B=len(seen))
+    elif not first.decoding:
+        options["block_mask"] = blocks(lambda b, h, i, j: j <= i, B=None)
+    compiled: Any = torch.compile(flex_attention, dynamic=False, fullgraph=True)
+    return lambda call: _restored(call, compiled(*_arranged(call, name), **options))
+
+
+def _labkit(call: Call) -> Form:
+    if call.q.is_cuda and not runs_triton(call.q.device):
+        raise Unsupported("the kernel needs Triton and a GPU from Ampere on")
+    if not kernel_takes(call.q, call.k, call.v, call.mask):
+        raise Unsupported("the kernel needs 16 bits, and keys and values of one size, up to 256")
+    return Form(
+        "labkit", "", lambda c: split_kv(c.q, c.k, c.v, c.mask, True, None, c.scale, c.softcap)
+    )
+
+
+def _arranged(call: Call, name: str) -> tuple[Tensor, Tensor, Tensor]:
+    q, k, v = call.q, call.k, call.v
+    if name == FOLDED:
+        return q.reshape(len(q), k.shape[1], -1, q.shape[3]), k, v
+    return (q, expanded(k, q), expanded(v, q)) if name == EXPANDED else (q, k, v)
+
+
+def _restored(call: Call, out: Tensor) -> Tensor:
+    return out.reshape(*call.q.shape[:3], -1).transpose(1, 2).contiguous()
