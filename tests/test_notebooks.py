@@ -120,6 +120,7 @@ def test_the_manuals_own_study_runs(tmp_path):
         ("hrm.md", "torch.Size([4, 81, 11])"),
         ("measuring.md", "'speedup'"),
         ("attention.md", "torch.Size([4, 1, 8, 64])"),
+        ("transformers.md", "torch.Size([2, 12])"),
         ("devices.md", "h100-sxm 3350.0 989.4"),
         ("cost.md", "memory-bound"),
         ("decoder.md", "torch.Size([2, 1000])"),

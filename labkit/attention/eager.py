@@ -34,7 +34,7 @@ def attend(
     rows: Tensor | None, leftpad: Tensor | None, table: Tensor | None,
     scale: float | None, softcap: float, slopes: Tensor | None, left: int, right: int,
     splits: int, packed: bool | None, with_lse: bool,
-    mask: Tensor | None = None, even: bool = False,
+    mask: Tensor | None = None, unmasked: Tensor | None = None, even: bool = False,
 ) -> list[Tensor]:  # fmt: skip
     """The result, and the log-sum-exp if it is asked for. `even` promises equal lengths."""
     cache = _dense_indices(Cache(k_cache, v_cache, lengths, extra, rows, leftpad, table))
@@ -42,7 +42,7 @@ def attend(
         return results_like(q, with_lse)
     left, right = UNLIMITED if left < 0 else left, UNLIMITED if right < 0 else right
     scale = q.shape[3] ** -0.5 if scale is None else scale
-    scoring = Scoring(scale, softcap, _dense(slopes), left, right, _dense(mask))
+    scoring = Scoring(scale, softcap, _dense(slopes), left, right, _dense(mask), unmasked)
     if (machine := machine_of(q.device)) is None:
         with torch.autocast(q.device.type, enabled=False):
             return list(reference.attend(q, cache, scoring, splits)[: 1 + with_lse])

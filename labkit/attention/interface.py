@@ -73,14 +73,15 @@ def split_kv(
     scale: float | None, softcap: float | None,
 ) -> Tensor:  # fmt: skip
     """Reads the cache where it lies, and no more of it than the rows' spans."""
-    leftpad, ends, extra, even = None, None, k.shape[2], True
+    leftpad, ends, unmasked, extra = None, None, None, k.shape[2]
     if mask is not None:
-        (leftpad, ends, causal), extra = spans_of(mask), 0
-        mask, even = None if causal else mask[:, 0], causal
+        (leftpad, ends, unmasked), extra = spans_of(mask), 0
+        causal, mask = leftpad is None, None if leftpad is None else mask[:, 0]
     cache = (k.transpose(1, 2), v.transpose(1, 2), ends, extra, None, leftpad, None)
     scoring = (scale, float(softcap or 0), None, (window or 0) - 1, 0 if causal else -1)
     path = traced if torch.compiler.is_compiling() else eager
-    return path.attend(q.transpose(1, 2), *cache, *scoring, 0, None, False, mask, even)[0]
+    masking = (mask, unmasked, leftpad is None)
+    return path.attend(q.transpose(1, 2), *cache, *scoring, 0, None, False, *masking)[0]
 
 
 def kernel_takes(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:

@@ -17,27 +17,29 @@ MOST_QUERIES = 16  # up to here a step is a decode, as in checking a draft; more
 
 
 class Spans(NamedTuple):
-    leftpad: Tensor | None  # (B,) int32: no query sees a key before this, or from its end on
+    """Each is (B,) int32. With `ends` alone, the mask is causal up to one end for all rows."""
+
+    leftpad: Tensor | None  # no query sees a key before this, or from the row's end on
     ends: Tensor
-    causal: bool  # the mask is causal up to one end for all rows, and need not be read
+    unmasked: Tensor | None  # the keys that a lone query sees, which tells whether there are holes
 
 
 def make_mask(*, config: Any = None, **given: Any) -> Tensor | None:
     """(B, 1, Sq, keys) bool, or None where the mask would be causal over all keys."""
     if reason := _why_not_routed(type(config).__module__):
         raise ValueError(reason)
-    mask: Any = sdpa_mask(**given)
-    if mask is None or given["q_length"] > MOST_QUERIES:
+    queries, offset = given["q_length"], given.get("q_offset", 0)
+    plain = given.get("mask_function", causal_mask_function) is causal_mask_function
+    plain = plain and given.get("attention_mask") is None
+    if plain and queries == 1 and isinstance(offset, Tensor):  # a static cache, in fewer launches
+        ends = _ends(given)
+        keys = torch.arange(given["kv_length"], dtype=torch.int32, device=ends.device)
+        return _with_spans(keys < ends[:, None, None, None], Spans(None, ends, None))
+    mask = sdpa_mask(**given)
+    if mask is None or queries > MOST_QUERIES:
         return mask
     mask = mask.contiguous()  # or `generate` makes a copy that is
-    plain = given.get("mask_function", causal_mask_function) is causal_mask_function
-    if plain and given.get("attention_mask") is None:
-        end = given.get("q_offset", 0) + (given["q_length"] - given.get("kv_offset", 0))
-        ends = mask.new_empty(len(mask), dtype=torch.int32).fill_(end)
-        mask.labkit_spans = (None, ends, True)
-    else:
-        mask.labkit_spans = tuple(_found(mask))
-    return mask
+    return _with_spans(mask, Spans(None, _ends(given), None) if plain else _found(mask))
 
 
 def spans_of(mask: Tensor) -> Spans:
@@ -45,10 +47,22 @@ def spans_of(mask: Tensor) -> Spans:
     return _found(mask) if attached is None else Spans(*attached)
 
 
+def _with_spans(mask: Any, spans: Spans) -> Tensor:
+    mask.labkit_spans = tuple(spans)
+    return mask
+
+
+def _ends(given: dict[str, Any]) -> Tensor:
+    end = given.get("q_offset", 0) + (given["q_length"] - given.get("kv_offset", 0))
+    return torch.empty(given["batch_size"], dtype=torch.int32, device=given["device"]).fill_(end)
+
+
 def _found(mask: Tensor) -> Spans:
-    seen, keys = mask[:, 0, 0] if mask.shape[2] == 1 else mask[:, 0].any(1), mask.shape[3]
+    queries, keys = mask.shape[2:]
+    seen = (mask[:, 0, 0] if queries == 1 else mask[:, 0].any(1)).int()
     counted = torch.arange(1, keys + 1, dtype=torch.int32, device=mask.device)
-    return Spans(keys - (seen * counted.flip(0)).amax(1), (seen * counted).amax(1), False)
+    leftpad, ends = keys - (seen * counted.flip(0)).amax(1), (seen * counted).amax(1)
+    return Spans(leftpad, ends, seen.sum(1, dtype=torch.int32) if queries == 1 else None)
 
 
 @torch.compiler.assume_constant_result

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -16,7 +17,7 @@ from ..results import Row
 from .outcomes import Unsupported, WrongResult, relative_error
 from .probes import read_bandwidth
 from .samplers import Work
-from .timing import time_variants
+from .timing import Timing, seconds_of, time_variants
 
 PRECISIONS = {  # the dtype, and the relative error that a product may have
     "fp32": (torch.float32, 2e-5),  # which TF32 would miss
@@ -26,6 +27,7 @@ PRECISIONS = {  # the dtype, and the relative error that a product may have
     "fp8": (torch.float8_e4m3fn, 1e-2),
 }
 _FIRST_CAPABILITY = {"tf32": (8, 0), "bf16": (8, 0), "fp8": (8, 9)}
+_LONG_S, _REST_S = 5e-4, 0.02  # from there, a launch from rest is a percent or so of the time
 
 
 @contextlib.contextmanager
@@ -65,6 +67,19 @@ def matmul_work(precision: str, size: int, device: torch.device, zeros: bool = F
     return work
 
 
+def time_burst(work: Work, device: torch.device, **timing: Any) -> Timing:
+    """On a GPU, long work rests before each call, so that the power limit never slows the clock."""
+    work()
+    if device.type != "cuda" or seconds_of(work, device) < _LONG_S:
+        return time_variants({"": work}, device, **timing)[""]
+
+    def rest() -> None:
+        torch.cuda.synchronize(device)
+        time.sleep(_REST_S)
+
+    return time_variants({"": work}, device, reset=rest, **timing)[""]
+
+
 def dram_rows(device: torch.device, size: int | None = None, **timing: Any) -> list[Row]:
     """`bandwidth` of `read` and `copy`, by the whole device. A copy counts both directions."""
     caches = 16 if device.type == "cuda" else 4
@@ -79,9 +94,9 @@ def dram_rows(device: torch.device, size: int | None = None, **timing: Any) -> l
         rows.append(read_bandwidth(size, device, **timing))
     else:
         works = {"read": source.sum, **works}
-    for name, time in time_variants(works, device, **timing).items():
+    for name, found in time_variants(works, device, **timing).items():
         moved = source.nbytes * (1 + (name == "copy"))
-        row = time.rate_row(name, "bandwidth", moved / 1e9, "GB/s")
+        row = found.rate_row(name, "bandwidth", moved / 1e9, "GB/s")
         rows.append(replace(row, note=f"{source.nbytes} bytes"))
     return [
         replace(row, cache="cold" if size >= 4 * (last_cache_bytes(device) or 0) else "warm")
@@ -109,4 +124,4 @@ def launch_rows(device: torch.device, **timing: Any) -> list[Row]:
         times = time_variants(graphs, device, **timing)
         host["graph_replay"] = [capture(tick, device)[0].replay] * 128
     times |= time_variants(host, device, clock="wall", **timing)
-    return [time.row(name, "launch_cost") for name, time in times.items()]
+    return [found.row(name, "launch_cost") for name, found in times.items()]

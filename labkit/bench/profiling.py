@@ -2,13 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import os
+import tempfile
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 
-def profiler_for(device: torch.device) -> profile:
+@contextlib.contextmanager
+def tracing(device: torch.device) -> Iterator[list[Any]]:
+    """On leaving, the list holds the events of the Chrome trace."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints at every start and stop
     activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * (device.type == "cuda")
-    return profile(activities=activities, acc_events=True)
+    events: list[Any] = []
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*Profiler clears events")
+        with profile(activities=activities) as profiler:
+            yield events
+    with tempfile.TemporaryDirectory() as scratch:
+        profiler.export_chrome_trace(f"{scratch}/trace.json")
+        events += json.loads(Path(scratch, "trace.json").read_bytes())["traceEvents"]

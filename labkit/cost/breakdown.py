@@ -7,7 +7,6 @@ import gzip
 import json
 import re
 import statistics
-import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ import torch
 from torch.profiler import record_function
 
 from ..bench.outcomes import Unsupported
-from ..bench.profiling import profiler_for
+from ..bench.profiling import tracing
 from ..bench.samplers import Work, wall_time_us
 from ..hardware.device import resolve_device, synchronize
 from ..hardware.specs import File
@@ -79,13 +78,10 @@ def kernel_breakdown(
             work()
             synchronize(device)
 
-    with _naming_modules(model), profiler_for(device) as profiler:
+    with _naming_modules(model), tracing(device) as events:
         with record_function("labkit.start"):  # the first marks and launches are slow
             torch.zeros(1, device=device)
         wall = wall_time_us(whole, device)
-    with tempfile.TemporaryDirectory() as scratch:
-        profiler.export_chrome_trace(f"{scratch}/trace.json")
-        events = json.loads(Path(scratch, "trace.json").read_bytes())["traceEvents"]
     if trace is not None:
         _save(events, Path(trace).expanduser())
     return Breakdown(*attribute(events, on_gpu=device.type == "cuda"), wall, unprofiled)

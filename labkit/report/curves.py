@@ -2,30 +2,33 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
 from .theme import Style
 
-_FITTED_POINTS, _MOST_TICKS = 3, 9
+_FITTED_POINTS = 3
 
 
 def draw_curve(
-    axes: Axes, rows: pd.DataFrame, x: str, style: Style, label: str | None = None, scale: float = 1
-) -> None:
+    axes: Axes, rows: pd.DataFrame, x: str, style: Style, label: str | None = None,
+    scale: float = 1, size: float = 3.5,
+) -> None:  # fmt: skip
     """Markers with their intervals, joined to guide the eye."""
-    look = {"marker": style.marker, "markersize": 3.5, "linewidth": 0.7}
+    look: dict[str, Any] = {"marker": style.marker, "markersize": size, "linewidth": 0.7}
     axes.plot(rows[x], scale * rows["value"], color=style.color, label=label, **look)
     bounded = rows.dropna(subset=["low", "high"])
     ends = scale * bounded["low"], scale * bounded["high"]
     axes.vlines(bounded[x], *ends, color=style.color, linewidth=0.7)
 
 
-def context_axis(axes: Axes, contexts: pd.Series) -> None:
+def context_axis(axes: Axes, contexts: pd.Series, most_ticks: int = 9) -> None:
     """A log axis over these lengths, with a label at each where there is room."""
     every = sorted(contexts.astype(int).unique())
-    room = (every[-1] / every[0]) ** (1 / _MOST_TICKS)
+    room = (every[-1] / every[0]) ** (1 / most_ticks)
     ticks = every[:1]
     for context in every[1:]:
         ticks += [context] * bool(context >= room * ticks[-1])

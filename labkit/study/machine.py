@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from ..bench import Unsupported, WrongResult, failure_row, time_variants
-from ..bench.ceilings import PRECISIONS, dram_rows, launch_rows, matmul_work
+from ..bench import Unsupported, WrongResult, failure_row
+from ..bench.ceilings import PRECISIONS, dram_rows, launch_rows, matmul_work, time_burst
 from ..bench.probes import read_bandwidth, working_set_bytes
 from ..hardware import DeviceSpec, detect, find_device
 from ..hardware.device import cache_sizes, runs_triton
@@ -65,6 +65,6 @@ def roof_rows(
 ) -> Iterator[Row]:
     """The `matmul_rate` of one dtype's precision, and `ceiling_rows`."""
     name = PRECISION[dtype]
-    found = time_variants({name: matmul_work(name, matmul_size, device)}, device, **timing)[name]
+    found = time_burst(matmul_work(name, matmul_size, device), device, **timing)
     yield found.rate_row(name, "matmul_rate", 2 * matmul_size**3 / 1e12, "TFLOP/s")
     yield from ceiling_rows(device, dram_mib and 2**20 * dram_mib, **timing)

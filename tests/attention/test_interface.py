@@ -43,12 +43,12 @@ def test_one_name_is_in_both_interfaces():
 def test_left_padding_becomes_spans():
     real = torch.arange(10) >= torch.tensor([[6], [0]])
     spans = spans_of(mask_of(2, 1, 16, q_offset=9, attention_mask=real))
-    assert (spans.leftpad.tolist(), spans.ends.tolist()) == ([6, 0], [10, 10])
+    assert [x.tolist() for x in spans] == [[6, 0], [10, 10], [4, 10]]
 
 
 def test_an_edited_mask_does_not_keep_the_old_spans(path):
     mask = mask_of(1, 1, 16, q_offset=torch.tensor(9))
-    assert spans_of(mask).causal
+    assert spans_of(mask).leftpad is None
     assert_values(attend(*ramp(capacity=16), mask), [5.5])
     assert_values(attend(*ramp(capacity=16), mask | (torch.arange(16) < 12)), [6.5])
 
@@ -92,6 +92,7 @@ def test_any_boolean_mask_is_followed(path, seed, queries, keys, capped):
     first, last = torch.randint(keys, (2, 3, 1, 1, 1)).sort(0).values
     inside = (torch.arange(keys) >= first) & (torch.arange(keys) <= last)
     seen = inside & (torch.rand(3, 1, queries, keys) < 0.7)
+    seen[2] = inside[2]
     seen[0, ..., -1], seen[1] = True, seen[1] & (seed % 2 == 0)
     out, real = attend(q, k, v, seen, softcap=2.0 * capped), seen[:, 0].any(-1)
     assert out.isfinite().all()

@@ -27,15 +27,15 @@ from .spans import (
 
 _SIZES = ["extra", "capacity", "cache_rows", "batch", "queries", "workers", "left", "right"]
 _STRIDES = ["q_row", "q_token", "q_head", "k_row", "k_head", "v_row", "v_head"]
-_MASK = ["mask_row", "mask_token"]
+_MASKS, _MASK_STRIDES = ["mask", "unmasked"], ["mask_row", "mask_token"]
 
 
 @triton.jit(
-    do_not_specialize=[*_SIZES, *_STRIDES, "share", "table_row", "slopes_row", *_MASK],
-    do_not_specialize_on_alignment=["lengths", "rows", "leftpad", "table", "slopes", "mask"],
+    do_not_specialize=[*_SIZES, *_STRIDES, "share", "table_row", "slopes_row", *_MASK_STRIDES],
+    do_not_specialize_on_alignment=["lengths", "rows", "leftpad", "table", "slopes", *_MASKS],
 )
 def attend_kernel(
-    q, k, v, out, lse, workspace, lengths, rows, leftpad, table, slopes, mask,
+    q, k, v, out, lse, workspace, lengths, rows, leftpad, table, slopes, mask, unmasked,
     extra, capacity, cache_rows, batch, queries, workers, left, right, share: tl.int64,
     scale, softcap, table_row: tl.int64, slopes_row: tl.int64,
     mask_row: tl.int64, mask_token: tl.int64,
@@ -83,6 +83,8 @@ def attend_kernel(
         if not STREAM_Q:
             query = tl.load(q_at[:, None] + d, real[:, None] & channel, other=0.0)
         row, first, end, _ = live_slots(b, lengths, rows, leftpad, extra, capacity, cache_rows)
+        if mask is not None:
+            holes = (0 if unmasked is None else tl.load(unmasked + b)) != end - first
         first, blocks = visible_blocks(first, end, reach, BLOCK_N)
         if BLOCK_B:
             slot, whole = worker + b, (start <= before) & (stop >= before + ROW_BLOCKS + blocks)
@@ -119,13 +121,6 @@ def attend_kernel(
                     k, v, table + b * table_row, j0, high, cache_rows,
                     ALIGN, K_TOKEN, V_TOKEN, K_PAGE, V_PAGE, PAGE, RUN, BLOCK_N,
                 )  # fmt: skip
-            if mask is not None:
-                mask_at = mask + (b * mask_row + j0) + n[None, :]
-                if MASK_BY_QUERY:
-                    mask_at += token.to(tl.int64)[:, None] * mask_token
-                    allowed = tl.load(mask_at, real[:, None] & live, other=0)
-                else:
-                    allowed = tl.load(mask_at, live[None, :], other=0)
             if STREAM_Q:  # a mask that depends on j0 keeps this load in the loop's pipeline
                 asked = real & (j0 + 0 * m < high)
                 query = tl.load(q_at[:, None] + d, asked[:, None] & channel, other=0.0)
@@ -141,8 +136,13 @@ def attend_kernel(
                 s -= slope * tl.abs(x - j0 - n).to(tl.float32)
             if (j0 < all_from) | (j0 + BLOCK_N > all_to):
                 s = tl.where((n >= seen_from - j0) & (n < seen_to - j0), s, -INF)
-            if mask is not None:
-                s = tl.where(allowed != 0, s, -INF)
+            if mask is not None:  # noqa: SIM102 - the first test is at compile time
+                if holes:  # this load is not pipelined, so rows that need none are spared it
+                    mask_at, there = mask + (b * mask_row + j0) + n[None, :], live[None, :]
+                    if MASK_BY_QUERY:
+                        mask_at += token.to(tl.int64)[:, None] * mask_token
+                        there &= real[:, None]
+                    s = tl.where(tl.load(mask_at, there, other=0) != 0, s, -INF)
             top, p, decay = rescaled(top, s)
             weight = weight * decay[:, None] + (p if LATE_SUM else tl.sum(p, 1)[:, None])
             total = dot(p.to(values.dtype), values, total * decay[:, None])

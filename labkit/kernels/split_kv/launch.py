@@ -45,7 +45,7 @@ def attend(
     sizes = (cache.extra, cache.capacity, k.shape[0], batch, queries, plan.workers, scoring.left)
     launch(
         attend_kernel, (plan.lanes, plan.workers, 1 if plan.balanced else batch),
-        (q, k, v, out, lse, workspace, *indices, table, slopes, mask),
+        (q, k, v, out, lse, workspace, *indices, table, slopes, mask, scoring.unmasked),
         (*sizes, scoring.right, ceil_div(2**32, plan.workers), scoring.scale, scoring.softcap,
          _row_stride(table), _row_stride(slopes), *((0, 0) if mask is None else mask.stride()[:2]),
          *[stride // align for stride in strides]),

@@ -41,6 +41,7 @@ class Scoring(NamedTuple):
     left: int
     right: int
     mask: Tensor | None = None  # (B, Sq, C) bool, with a last stride of 1
+    unmasked: Tensor | None = None  # (B,) live slots that all queries see; if all, `mask` is unread
 
 
 class Rotary(NamedTuple):

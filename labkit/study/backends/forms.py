@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention, noop_mask
 from torch.nn.functional import scaled_dot_product_attention
 
 from ...attention.interface import kernel_takes, split_kv
@@ -115,12 +115,13 @@ def _flex(first: Call, name: str) -> Attend:
     blocks = functools.partial(
         create_block_mask, H=None, Q_LEN=q.shape[2], KV_LEN=k.shape[2], device=q.device
     )
-    if mask is not None or not first.decoding:
-        require_memory(10 * q.shape[2] * k.shape[2] * (1 if mask is None else len(q)), q.device)
+    require_memory(10 * q.shape[2] * k.shape[2] * (1 if mask is None else len(q)), q.device)
     if mask is not None:
         seen = mask[:, 0].expand(-1, q.shape[2], -1)
         options["block_mask"] = blocks(lambda b, h, i, j: seen[b, i, j], B=len(seen))
-    elif not first.decoding:
+    elif first.decoding:  # without a block mask, all keys are one block, which is never split
+        options["block_mask"] = blocks(noop_mask, B=None)
+    else:
         options["block_mask"] = blocks(lambda b, h, i, j: j <= i, B=None)
     compiled: Any = torch.compile(flex_attention, dynamic=False, fullgraph=True)
     return lambda call: _restored(call, compiled(*_arranged(call, name), **options))

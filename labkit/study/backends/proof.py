@@ -5,10 +5,9 @@ from __future__ import annotations
 import re
 
 import torch
-from torch.autograd import DeviceType
 
 from ...bench import WrongResult
-from ...bench.profiling import profiler_for
+from ...bench.profiling import tracing
 from ...bench.samplers import Work
 from ...hardware.device import synchronize
 
@@ -30,12 +29,13 @@ _KERNELS = {
 
 def prove(backend: str | None, work: Work, device: torch.device) -> str:
     """The kernel's name, or where there is none the operator's. Another backend is an error."""
-    with profiler_for(device) as profiler:
+    with tracing(device) as events:
         work()
         synchronize(device)
-    events = profiler.events()
-    kernels = " ".join(event.name for event in events if event.device_type == DeviceType.CUDA)
-    operators = " ".join(event.name for event in events if event.device_type == DeviceType.CPU)
+    kernels, operators = (
+        " ".join(event["name"] for event in events if event.get("cat") in kinds)
+        for kinds in (["kernel"], ["cpu_op", "user_annotation"])
+    )
     on_host, on_device = _matches(_OPERATORS, operators), _matches(_KERNELS, kernels)
     found = on_host | on_device
     if backend == "labkit" and not found and not kernels:

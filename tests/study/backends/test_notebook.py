@@ -1,0 +1,53 @@
+"""The attention_backends notebook, from the command line."""
+
+from support import check_redraw, python
+from transformers_support import model_of
+
+from labkit.results import read_run
+
+OFFLINE = {"HF_HUB_OFFLINE": "1"}
+
+
+def run(out, **parameters):
+    words = [word for pair in parameters.items() for word in ("-p", *pair)]
+    command = ["run", "attention_backends", "--preset", "smoke", "-p", "device", "cpu"]
+    return python("-m", "labkit", *command, *words, "--out", out, env=OFFLINE)
+
+
+def test_a_folders_model_is_measured_and_redrawn(tmp_path):
+    model_of(implementation="eager").save_pretrained(tmp_path / "my_$model")
+    done = run(tmp_path / "a", model=tmp_path / "my_$model", padding=0.25)
+    assert done.returncode == 0, done.stderr
+    found = read_run(tmp_path / "a" / "attention_backends")
+    layer = found.results.query("suite in ('prefill', 'decode')")
+    assert set(layer["source"]) == {"real_weights"}
+    assert layer["note"].str.contains("real weights (5 tensors from its folder)", regex=False).all()
+    timed = layer.query("metric == 'latency' and status == 'ok'").groupby("suite")["variant"]
+    assert timed.agg(set).to_dict() == {
+        "prefill": {"math", "flash"},
+        "decode": {"math", "flash", "labkit"},
+    }
+    sizes = found.results.query("metric == 'cache_bytes' and context == 64")
+    sizes = sizes.set_index("variant")["value"]
+    assert sizes["grouped"] == sizes["all"] == sizes["multi_head"] / 2 == 2 * sizes["multi_query"]
+    figures = {f"{name}_batch_1" for name in ("comparison", "scaling", "phases", "roofline")}
+    assert {x.stem for x in found.folder.glob("*.pdf")} == figures | {"kv_cache", "whole_model"}
+    assert "Recommendation: for prefill" in (found.folder / "findings.md").read_text()
+    (tmp_path / "my_$model" / "config.json").unlink()
+    check_redraw(found.folder, tmp_path / "b")
+
+
+def test_a_layer_with_a_softcap_gets_no_sdpa_recommended(tmp_path):
+    model_of("gemma2", "eager").save_pretrained(tmp_path / "capped")
+    done = run(tmp_path, model=tmp_path / "capped", suites="prefill,decode", contexts=8)
+    assert done.returncode == 0, done.stderr
+    findings = (tmp_path / "attention_backends" / "findings.md").read_text()
+    assert "for prefill, none" in findings and "for decode, labkit" in findings
+    assert "different computation" in findings
+
+
+def test_a_length_past_the_limit_is_refused_before_measuring(tmp_path):
+    done = run(tmp_path / "out", model="SmolLM2-360M", contexts="128,16384")
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1), done.stderr
+    assert "8192 positions" in done.stderr
+    assert not (tmp_path / "out").exists()
