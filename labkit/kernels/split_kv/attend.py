@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from ..interpreter import COMPILED
 from .pages import locate, prefetch
 from .softmax import INF, LOG2_E, dot, normalised, rescaled, tanh
 from .spans import (
@@ -28,6 +29,16 @@ from .spans import (
 _SIZES = ["extra", "capacity", "cache_rows", "batch", "queries", "workers", "left", "right"]
 _STRIDES = ["q_row", "q_token", "q_head", "k_row", "k_head", "v_row", "v_head"]
 _MASKS, _MASK_STRIDES = ["mask", "unmasked"], ["mask_row", "mask_token"]
+
+
+@triton.jit
+def _is_set(at):
+    """Triton would move the whole softmax to a `tl.load`'s layout. This takes the scores' own."""
+    if COMPILED:
+        byte = tl.inline_asm_elementwise("ld.global.u8 $0, [$1];", "=r,l", [at], tl.int32, True, 1)
+    else:
+        byte = tl.load(at)
+    return byte != 0
 
 
 @triton.jit(
@@ -138,11 +149,10 @@ def attend_kernel(
                 s = tl.where((n >= seen_from - j0) & (n < seen_to - j0), s, -INF)
             if mask is not None:  # noqa: SIM102 - the first test is at compile time
                 if holes:  # this load is not pipelined, so rows that need none are spared it
-                    mask_at, there = mask + (b * mask_row + j0) + n[None, :], live[None, :]
+                    mask_at = mask + b * mask_row + tl.minimum(j0 + n, high - 1)[None, :]
                     if MASK_BY_QUERY:
-                        mask_at += token.to(tl.int64)[:, None] * mask_token
-                        there &= real[:, None]
-                    s = tl.where(tl.load(mask_at, there, other=0) != 0, s, -INF)
+                        mask_at += tl.minimum(token, queries - 1).to(tl.int64)[:, None] * mask_token
+                    s = tl.where(_is_set(mask_at), s, -INF)
             top, p, decay = rescaled(top, s)
             weight = weight * decay[:, None] + (p if LATE_SUM else tl.sum(p, 1)[:, None])
             total = dot(p.to(values.dtype), values, total * decay[:, None])
