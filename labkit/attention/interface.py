@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from . import checks, eager, prefill, traced
-from .masks import MOST_QUERIES, spans_of
+from .masks import MOST_QUERIES, Spans, spans_of
 
 _NOT_COMPUTED = {
     "s_aux": "attention sinks",
@@ -70,12 +70,12 @@ def check_features(options: dict[str, Any]) -> None:
 
 def split_kv(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, window: int | None,
-    scale: float | None, softcap: float | None,
+    scale: float | None, softcap: float | None, spans: Spans | None = None,
 ) -> Tensor:  # fmt: skip
     """Reads the cache where it lies, and no more of it than the rows' spans."""
     leftpad, ends, unmasked, extra = None, None, None, k.shape[2]
     if mask is not None:
-        (leftpad, ends, unmasked), extra = spans_of(mask), 0
+        (leftpad, ends, unmasked), extra = spans or spans_of(mask), 0
         causal, mask = leftpad is None, None if leftpad is None else mask[:, 0]
     cache = (k.transpose(1, 2), v.transpose(1, 2), ends, extra, None, leftpad, None)
     scoring = (scale, float(softcap or 0), None, (window or 0) - 1, 0 if causal else -1)

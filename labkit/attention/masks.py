@@ -1,11 +1,13 @@
 """transformers' masks, and the span of keys that each row of one needs.
 
 A mask is the one that `sdpa` gets, so a model may edit it or move it. The spans ride on it as an
-attribute, which spares every layer from finding them again, and which an edited copy does not have.
+attribute, which spares every layer from finding them again. They count only while the mask cannot
+have changed: it is not edited, and it was made in the graph that uses it, or both are in none.
 """
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from typing import Any, NamedTuple
 
@@ -26,30 +28,48 @@ class Spans(NamedTuple):
 
 def make_mask(*, config: Any = None, **given: Any) -> Tensor | None:
     """(B, 1, Sq, keys) bool, or None where the mask would be causal over all keys."""
-    if reason := _why_not_routed(type(config).__module__):
-        raise ValueError(reason)
-    queries, offset = given["q_length"], given.get("q_offset", 0)
-    plain = given.get("mask_function", causal_mask_function) is causal_mask_function
-    plain = plain and given.get("attention_mask") is None
-    if plain and queries == 1 and isinstance(offset, Tensor):  # a static cache, in fewer launches
-        ends = _ends(given)
-        keys = torch.arange(given["kv_length"], dtype=torch.int32, device=ends.device)
-        return _with_spans(keys < ends[:, None, None, None], Spans(None, ends, None))
-    mask = sdpa_mask(**given)
-    if mask is None or queries > MOST_QUERIES:
-        return mask
-    mask = mask.contiguous()  # or `generate` makes a copy that is
-    return _with_spans(mask, Spans(None, _ends(given), None) if plain else _found(mask))
+    unrouted, needs_mask = _habits_of(type(config).__module__)
+    if unrouted:  # it would add this mask to its scores, or find none, and see the future
+        raise ValueError(
+            f"{unrouted} computes attention itself, and not through transformers' "
+            'AttentionInterface; use attn_implementation="eager"'
+        )
+    if needs_mask:
+        given["allow_is_causal_skip"] = False
+    if given["q_length"] > MOST_QUERIES:
+        return sdpa_mask(**given)
+    counting_edits = not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
+    with torch.inference_mode(False) if counting_edits else contextlib.nullcontext():
+        return _decode_mask(given)
 
 
 def spans_of(mask: Tensor) -> Spans:
     attached = getattr(mask, "labkit_spans", None)
-    return _found(mask) if attached is None else Spans(*attached)
+    return Spans(*attached[1:]) if attached and attached[0] == _stamp(mask) else _found(mask)
 
 
-def _with_spans(mask: Any, spans: Spans) -> Tensor:
-    mask.labkit_spans = tuple(spans)
+def _decode_mask(given: dict[str, Any]) -> Tensor | None:
+    plain = given.get("mask_function", causal_mask_function) is causal_mask_function
+    plain = plain and given.get("attention_mask") is None
+    mask: Any
+    if plain and given["q_length"] == 1 and isinstance(given.get("q_offset"), Tensor):
+        spans = Spans(None, _ends(given), None)  # a static cache, in fewer launches
+        keys = torch.arange(given["kv_length"], dtype=torch.int32, device=given["device"])
+        mask = keys < spans.ends[:, None, None, None]
+    elif (mask := sdpa_mask(**given)) is None:
+        return None
+    else:
+        mask = mask.contiguous()  # or `generate` makes a copy that is
+        spans = Spans(None, _ends(given), None) if plain else _found(mask)
+    mask.labkit_spans = (_stamp(mask), *spans)
     return mask
+
+
+def _stamp(mask: Tensor) -> str:
+    if torch.compiler.is_compiling():
+        return "compiled"
+    captured = mask.is_cuda and torch.cuda.is_current_stream_capturing()
+    return "" if mask.is_inference() else f"edits {mask._version}, captured {captured}"
 
 
 def _ends(given: dict[str, Any]) -> Tensor:
@@ -66,16 +86,14 @@ def _found(mask: Tensor) -> Spans:
 
 
 @torch.compiler.assume_constant_result
-def _why_not_routed(config_module: str) -> str:
-    """Such a model would add this mask to its scores, or find none, and silently see the future."""
+def _habits_of(config_module: str) -> tuple[str, bool]:
+    """A model's attention class, if it avoids the interface; and whether it knows only `eager`."""
     module = sys.modules.get(config_module.replace(".configuration_", ".modeling_"))
     if module is None or ".modeling_" not in module.__name__:
-        return ""
-    own = [name for name, x in vars(module).items() if isinstance(x, type) and "Attention" in name]
-    own = [name for name in own if issubclass(getattr(module, name), torch.nn.Module)]
-    if not own or hasattr(module, "ALL_ATTENTION_FUNCTIONS"):
-        return ""
-    return (
-        f"{own[0]} computes attention itself, and not through transformers' AttentionInterface; "
-        'load this model without attn_implementation="labkit"'
-    )
+        return "", False
+    classes = [x for x in vars(module).values() if isinstance(x, type)]
+    own = [x.__name__ for x in classes if "Attention" in x.__name__ and hasattr(x, "forward")]
+    if own and not hasattr(module, "ALL_ATTENTION_FUNCTIONS"):
+        return own[0], False
+    flags = ("_supports_sdpa", "_supports_flash_attn")
+    return "", not any(getattr(x, flag, False) is True for x in classes for flag in flags)

@@ -38,6 +38,20 @@ def context_axis(axes: Axes, contexts: pd.Series, most_ticks: int = 9) -> None:
     axes.grid(axis="y")
 
 
+def log_steps(low: float, high: float) -> tuple[float, ...]:
+    """For `plain_log`: the sparsest steps that give three labels or so between two limits."""
+    span = high / low
+    return (
+        (1,)
+        if span > 150
+        else (1, 3)
+        if span > 12
+        else (1, 2, 5)
+        if span > 5
+        else (1, 1.5, 2, 3, 5, 7)
+    )
+
+
 def exponent(x: pd.Series, y: pd.Series) -> float | None:
     """The slope of log y on log x over the last three points, if there are so many."""
     if len(x) < _FITTED_POINTS or (y <= 0).any():

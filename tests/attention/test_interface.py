@@ -12,6 +12,7 @@ from labkit.attention import register
 from labkit.attention.interface import attention_forward
 from labkit.attention.masks import make_mask, spans_of
 from labkit.bench import relative_error
+from labkit.kernels.graphs import capture
 
 MODULE = torch.nn.Module()
 
@@ -46,11 +47,28 @@ def test_left_padding_becomes_spans():
     assert [x.tolist() for x in spans] == [[6, 0], [10, 10], [4, 10]]
 
 
-def test_an_edited_mask_does_not_keep_the_old_spans(path):
-    mask = mask_of(1, 1, 16, q_offset=torch.tensor(9))
-    assert spans_of(mask).leftpad is None
-    assert_values(attend(*ramp(capacity=16), mask), [5.5])
-    assert_values(attend(*ramp(capacity=16), mask | (torch.arange(16) < 12)), [6.5])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_an_edited_mask_does_not_keep_the_old_spans(path, mode):
+    with mode():
+        mask = mask_of(1, 1, 16, q_offset=torch.tensor(9))
+        assert spans_of(mask).leftpad is None
+        assert_values(attend(*ramp(capacity=16), mask), [5.5])
+        assert_values(attend(*ramp(capacity=16), mask | (torch.arange(16) < 12)), [6.5])
+        mask[..., :2] = False
+        assert_values(attend(*ramp(capacity=16), mask), [6.5])
+
+
+@pytest.mark.parametrize("graph", ["compiled", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_graph_follows_a_mask_that_is_refilled_from_outside(graph):
+    with torch.device("cuda" if graph == "cuda" else "cpu") as device:
+        inputs, mask = ramp(capacity=16), mask_of(1, 1, 16, q_offset=torch.tensor(9))
+        step = torch.compile(lambda: attend(*inputs, mask), fullgraph=True, backend="eager")
+        if graph == "cuda":
+            captured, out = capture(lambda: attend(*inputs, mask), device)
+            step = lambda: (captured.replay(), out)[1]  # noqa: E731
+        assert_values(step(), [5.5])
+        mask.copy_(mask_of(1, 1, 16, q_offset=torch.tensor(11)))
+        assert_values(step(), [6.5])
 
 
 @pytest.mark.parametrize(

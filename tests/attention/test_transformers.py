@@ -121,6 +121,21 @@ def test_a_model_that_attends_by_itself_is_refused():
         model(torch.ones(1, 4, dtype=torch.long))
 
 
+@torch.no_grad()
+def test_a_model_that_knows_only_eager_always_gets_its_mask():
+    sizes = {
+        "decoder_layers": 1,
+        "decoder_attention_heads": 2,
+        "decoder_ffn_dim": 8,
+        "init_std": 0.3,
+    }
+    found, right = (
+        model_of("bigbird_pegasus", name, **sizes)(torch.arange(3, 23)[None]).logits
+        for name in ("labkit", "eager")
+    )
+    assert relative_error(found, right) < 1e-5
+
+
 def test_smollm2_gives_the_same_greedy_tokens_as_sdpa(kernel_calls):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     register()

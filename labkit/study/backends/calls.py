@@ -14,11 +14,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from ...attention.interface import check_features
 from ...attention.masks import make_mask
 from ...attention.prefill import causal_mask
-from ...bench import WrongResult
 
 ROUTED, ROUTED_UNMASKED = "labkit_study", "labkit_study_unmasked"  # attention implementations
-_LIMITS = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
-_CHECKED_QUERIES = 32
 
 
 @dataclass(frozen=True)
@@ -73,30 +70,3 @@ def is_plain(mask: Tensor) -> bool:
     """Whether a mask hides only the future, so that it can be left out."""
     plain = causal_mask(mask, mask.mT, None)
     return mask.dtype == torch.bool and all(torch.equal(row[0], plain) for row in mask)
-
-
-def check(call: Call, out: Tensor) -> float:
-    """The worst relative error of a token's result, against float32, over 32 spread queries."""
-    (batch, heads, queries, dim), (_, kv_heads, keys, _) = call.q.shape, call.k.shape
-    at = (
-        torch.linspace(0, queries - 1, min(queries, _CHECKED_QUERIES)).round().long().to(out.device)
-    )
-    errors = []
-    for b in range(batch):
-        q = call.q[b, :, at].float().reshape(kv_heads, -1, dim)
-        scores = (q @ call.k[b].float().mT).view(heads, len(at), keys)
-        scores *= dim**-0.5 if call.scale is None else call.scale
-        if call.softcap:
-            scores = call.softcap * torch.tanh(scores / call.softcap)
-        seen = torch.arange(keys, device=out.device) <= at[:, None] + keys - queries
-        seen = seen if call.mask is None else call.mask[b, 0, at]
-        weights = scores.masked_fill(~seen, -torch.inf).softmax(-1).view(kv_heads, -1, keys)
-        right = (weights @ call.v[b].float()).view(heads, len(at), -1).transpose(0, 1).flatten(1)
-        error = (out[b, at].float().flatten(1) - right).norm(dim=1) / right.norm(dim=1)
-        errors.append(error[seen.any(1)])  # padding sees no key
-    worst, limit = torch.cat(errors).max().item(), _LIMITS[call.q.dtype]
-    if not out.isfinite().all():
-        raise WrongResult("the result is not finite")
-    if not worst <= limit:
-        raise WrongResult(f"relative error {worst:.2g}, above {limit:g}")
-    return worst

@@ -6,7 +6,6 @@ A KV head serves a group of query heads. SDPA can be told so (`enable_gqa`), can
 
 from __future__ import annotations
 
-import functools
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -20,6 +19,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention,
 from torch.nn.functional import scaled_dot_product_attention
 
 from ...attention.interface import kernel_takes, split_kv
+from ...attention.masks import spans_of
 from ...attention.prefill import expanded
 from ...bench import Timing, Unsupported
 from ...bench.memory import require_memory
@@ -112,17 +112,16 @@ def _flex(first: Call, name: str) -> Attend:
     options: dict[str, Any] = {"scale": first.scale, "enable_gqa": q.shape[1] != k.shape[1]}
     if cap:
         options["score_mod"] = lambda score, b, h, i, j: cap * torch.tanh(score / cap)
-    blocks = functools.partial(
-        create_block_mask, H=None, Q_LEN=q.shape[2], KV_LEN=k.shape[2], device=q.device
-    )
-    require_memory(10 * q.shape[2] * k.shape[2] * (1 if mask is None else len(q)), q.device)
+    rows, rule = 1, noop_mask if first.decoding else lambda b, h, i, j: j <= i
     if mask is not None:
         seen = mask[:, 0].expand(-1, q.shape[2], -1)
-        options["block_mask"] = blocks(lambda b, h, i, j: seen[b, i, j], B=len(seen))
-    elif first.decoding:  # without a block mask, all keys are one block, which is never split
-        options["block_mask"] = blocks(noop_mask, B=None)
-    else:
-        options["block_mask"] = blocks(lambda b, h, i, j: j <= i, B=None)
+        rows, rule = len(seen) if seen.stride(0) else 1, lambda b, h, i, j: seen[b, i, j]
+    large = rows * q.shape[2] * k.shape[2] > (2**30 if q.is_cuda else 2**26)
+    make: Any = torch.compile(create_block_mask) if large else create_block_mask  # 10 bytes a pair
+    # Even a step that sees every key needs one: without it they are one block, which is not split.
+    options["block_mask"] = make(
+        rule, rows if rows > 1 else None, None, q.shape[2], k.shape[2], q.device
+    )
     compiled: Any = torch.compile(flex_attention, dynamic=False, fullgraph=True)
     return lambda call: _restored(call, compiled(*_arranged(call, name), **options))
 
@@ -132,9 +131,12 @@ def _labkit(call: Call) -> Form:
         raise Unsupported("the kernel needs Triton and a GPU from Ampere on")
     if not kernel_takes(call.q, call.k, call.v, call.mask):
         raise Unsupported("the kernel needs 16 bits, and keys and values of one size, up to 256")
-    return Form(
-        "labkit", "", lambda c: split_kv(c.q, c.k, c.v, c.mask, True, None, c.scale, c.softcap)
-    )
+    spans = None if call.mask is None else spans_of(call.mask)  # once, as a model does
+
+    def attend(c: Call) -> Tensor:
+        return split_kv(c.q, c.k, c.v, c.mask, True, None, c.scale, c.softcap, spans)
+
+    return Form("labkit", "", attend)
 
 
 def _arranged(call: Call, name: str) -> tuple[Tensor, Tensor, Tensor]:

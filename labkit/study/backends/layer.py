@@ -7,9 +7,12 @@ it is first called, so no embedding table, feed-forward or later layer ever does
 from __future__ import annotations
 
 import functools
+import hashlib
 import inspect
+import json
 from typing import Any
 
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 
@@ -36,12 +39,15 @@ class Layer:
     """`source` is real_weights, random_weights or bare_sdpa, and `why` gives the reason."""
 
     source: str
+    weights_hash = ""
     why: str
     name: str
     heads: int
     kv_heads: int
     head_dim: int
     layers: int  # of the model, that attend
+    head_bytes: int  # of one head's key and value
+    token_bytes: int  # of one token in this layer's cache
 
     def step(self, decoding: bool, batch_size: int, context: int, padding: float = 0) -> Step:
         """`context` counts every key, the new token's too."""
@@ -59,6 +65,12 @@ def build_layer(model: Model, index: int | None, dtype: torch.dtype, device: tor
         return _BareLayer(model, f"the layer failed: {cause}", dtype, device)
     layer.load(model)
     return layer
+
+
+def fingerprint(model: Model, layer: Layer) -> str:
+    """Of the config and the weights that were read."""
+    text = json.dumps([model.settings, layer.source, layer.weights_hash], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def shaped_zeros(call: Call) -> Tensor:
@@ -86,10 +98,17 @@ class _OwnLayer(Layer):
         for module in self._attention.modules():
             self._give_memory(module)
         self.step(False, 2, 3).watched(shaped_zeros)
-        call, _ = self.step(True, 2, 3).watched(shaped_zeros)
+        step = self.step(True, 2, 3)
+        (call, _), (cached, _) = step.watched(shaped_zeros), step.cache_layers[0]
         for module in self._model.modules():
             module._forward_pre_hooks.clear()
         self.name, self.layers = f"{type(self._attention).__name__} {index}", len(found)
+        if cached.is_sliding:
+            config = self._model.config
+            window = getattr(config, "sliding_window", None) or config.attention_chunk_size
+            self.name += f" with a window of {window} tokens"
+        self.head_bytes = call.k[0, 0, 0].nbytes + call.v[0, 0, 0].nbytes
+        self.token_bytes = cached.keys[0, :, 0].nbytes + cached.values[0, :, 0].nbytes
         self.heads, self.kv_heads, self.head_dim = call.q.shape[1], call.k.shape[1], call.k.shape[3]
 
     def load(self, model: Model) -> None:
@@ -109,6 +128,7 @@ class _OwnLayer(Layer):
             return
         for name, tensor in found.items():
             wanted[name].copy_(tensor)
+        self.weights_hash = hashlib.sha256(safetensors.torch.save(found)).hexdigest()
         local = isinstance(model.files, hub.Folder)
         origin = "its folder" if local else f"commit {getattr(model.files, 'commit', '')[:7]}"
         self.source, self.why = "real_weights", f"{len(found)} tensors from {origin}"
@@ -164,7 +184,7 @@ class _OwnLayer(Layer):
 
 
 class _BareLayer(Layer):
-    source, name = "bare_sdpa", "attention alone"
+    source, name = "bare_sdpa", "plain causal attention at its sizes"
 
     def __init__(self, model: Model, why: str, dtype: torch.dtype, device: torch.device) -> None:
         heads, hidden = model.size("heads"), model.size("hidden")
@@ -180,6 +200,8 @@ class _BareLayer(Layer):
                 f"{model.name} has {heads} heads, {self.kv_heads} KV heads and a hidden size of "
                 f"{hidden}, which do not divide; correct its config.json"
             )
+        self.head_bytes = 2 * self.head_dim * dtype.itemsize
+        self.token_bytes = self.kv_heads * self.head_bytes
         self.layers, self.why = model.size("layers") or 1, why
         self._like: dict[str, Any] = {"dtype": dtype, "device": device}
 

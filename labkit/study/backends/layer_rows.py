@@ -13,9 +13,10 @@ import torch
 
 from ...bench import Timing, Unsupported, failure_row, peak_memory, ratio_row, time_variants
 from ...results import Row
-from .calls import Attend, Call, check
+from .calls import Attend, Call
 from .forms import SDPA, Form, able_forms, fastest
 from .layer import shaped_zeros
+from .parity import check, with_loud_edges
 from .proof import prove
 from .steps import Step, synchronises
 from .work import needed_flops, work_of
@@ -30,8 +31,7 @@ class _Entry:
     form: Form
     kernel: str
     error: float
-    peak_bytes: int  # of the layer
-    attention_bytes: int
+    memory: dict[str, int]  # bytes, by metric
     graphed: bool
 
 
@@ -41,6 +41,8 @@ def layer_rows(step: Step, backends: Sequence[str], **timing: Any) -> Iterator[R
     timer, entries = _Timer(step, call, timing), {}
     for backend in backends:
         name = backend
+        if backend == "labkit" and not (call.decoding or call.softcap):
+            continue  # it leaves that prefill to SDPA
         if call.softcap and backend in SDPA:
             yield failure_row(backend, "latency", Unsupported("SDPA has no softcap"))
             name += UNCAPPED
@@ -54,7 +56,7 @@ def layer_rows(step: Step, backends: Sequence[str], **timing: Any) -> Iterator[R
             whole, alone = timer.both(entries)
             break
         except torch.OutOfMemoryError as error:
-            hungriest = max(entries, key=lambda name: entries[name].peak_bytes)
+            hungriest = max(entries, key=lambda name: entries[name].memory["peak_memory"])
             yield _lost(hungriest, error)
             del entries[hungriest]
         _release(call)
@@ -72,8 +74,11 @@ def layer_rows(step: Step, backends: Sequence[str], **timing: Any) -> Iterator[R
         yield alone[name].rate_row(name, "flop_rate", flops / 1e12, "TFLOP/s")
         yield Row(name, "flops", flops, "FLOP", label="ESTIMATED")
         yield Row(name, "bytes", size, "B", label="ESTIMATED")
-        yield Row(name, "peak_memory", entry.peak_bytes, "B")
-        yield Row(name, "attention_memory", entry.attention_bytes, "B")
+        yield from (Row(name, metric, size, "B") for metric, size in entry.memory.items())
+        if not entry.memory:
+            yield failure_row(
+                name, "peak_memory", Unsupported("compiled code's is seen on CUDA only")
+            )
         yield Row(name, "relative_error", entry.error, "fraction")
 
 
@@ -81,17 +86,21 @@ def _prepare(backend: str, step: Step, call: Call, timer: _Timer) -> _Entry:
     device = call.q.device
     form = fastest(able_forms(backend, call), functools.partial(timer.alone, samples=6))
     seen, out = step.watched(form.attend)
-    error = check(replace(seen, softcap=None) if backend in SDPA else seen, out)
+    seen = replace(seen, softcap=None) if backend in SDPA else seen
+    error, seen = check(seen, out), with_loud_edges(seen)
+    error = max(error, check(seen, form.attend(seen)))
     del seen, out
 
     def again() -> Any:
         step.rewind()
         return step(form.attend)
 
-    peak = peak_memory(again, device).above_baseline_bytes
-    alone = peak_memory(lambda: form.attend(call), device).above_baseline_bytes
-    graphed = peak < _GRAPHED_BYTES and not synchronises(again, device)
-    return _Entry(form, prove(backend, again, device), error, peak, alone, graphed)
+    works = {"peak_memory": again, "attention_memory": lambda: form.attend(call)}
+    if backend == "flex" and device.type != "cuda":
+        works = {}
+    memory = {name: peak_memory(work, device).above_baseline_bytes for name, work in works.items()}
+    graphed = memory.get("peak_memory", 0) < _GRAPHED_BYTES and not synchronises(again, device)
+    return _Entry(form, prove(backend, again, device), error, memory, graphed)
 
 
 class _Timer:

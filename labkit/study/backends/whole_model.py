@@ -39,7 +39,7 @@ PAIRS = {  # a ratio's metric, its variant, and the peer
     "speedup_over_sdpa": ("labkit", "sdpa"),
     "speedup_masked": ("labkit_masked", "sdpa_masked"),
 }
-_LIMITS = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+_LIMITS = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}  # at 16 layers
 
 
 @dataclass(frozen=True)
@@ -68,8 +68,12 @@ def build_model(model: Model, dtype: torch.dtype, device: torch.device) -> Any:
 def whole_model_rows(model: Any, batch_size: int, context: int, **timing: Any) -> Iterator[Row]:
     run = _Run(model, batch_size, context)
     right, variants, rows = run.logits(_Variant("eager", None)), {}, list[Row]()
-    limit = _LIMITS[model.dtype]
-    if (blind := relative_error(run.logits(_Variant(ROUTED, None)), right)) < 2 * limit:
+    limit = _LIMITS[model.dtype] * max(1, model.config.num_hidden_layers / 16) ** 0.5
+    try:
+        blind = relative_error(run.logits(_Variant(ROUTED, None)), right)
+    except (ValueError, NotImplementedError) as fault:  # the advice after it is for other callers
+        raise Unsupported(str(fault).partition(";")[0]) from None
+    if blind < 2 * limit:
         raise Unsupported("attention moves this model's logits too little to check it by them")
     yield Row("no_attention", "relative_error", blind, "fraction")
     for name in ("labkit", "sdpa", "sdpa_best", "labkit_masked", "sdpa_masked"):

@@ -8,7 +8,7 @@ import torch
 
 from ...cost import count
 from .calls import Call
-from .forms import EXPANDED, FOLDED, SDPA, Form
+from .forms import EXPANDED, FOLDED, Form
 
 
 def needed_flops(call: Call) -> int:
@@ -21,12 +21,13 @@ def needed_flops(call: Call) -> int:
 
 
 def work_of(form: Form, call: Call) -> tuple[float, float]:
-    """SDPA scores every pair if it is given a mask, and its math backend always does."""
+    """math scores every pair. Given a mask, so do all but flex and labkit's decode."""
     q, k, v, mask = call.q, call.k, call.v, call.mask
     every = q.shape[0] * q.shape[2] * k.shape[2] * _a_pair(call)
     if form.backend == "math":
         return every, _math_bytes(call, form.name == FOLDED)
-    flops = every if form.backend in SDPA and mask is not None else needed_flops(call)
+    skips = form.backend == "flex" or (form.backend == "labkit" and call.decoding)
+    flops = needed_flops(call) if skips or mask is None else every
     cached = (k.numel() + v.numel()) * k.element_size()
     if form.name == EXPANDED:  # read, written for each query head, and read again
         cached *= 1 + 2 * q.shape[1] // k.shape[1]

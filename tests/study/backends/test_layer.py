@@ -10,10 +10,11 @@ from transformers_support import config_of, model_of
 
 from labkit.bench import Unsupported, WrongResult, memory, time_variants
 from labkit.study.backends import forms, layer_rows
-from labkit.study.backends.calls import Call, check
+from labkit.study.backends.calls import Call
 from labkit.study.backends.forms import EXPANDED, GROUPED, Form, able_forms, refusal, sdpa_form
 from labkit.study.backends.layer import build_layer, shaped_zeros
 from labkit.study.backends.models import Model, find_model
+from labkit.study.backends.parity import check, with_loud_edges
 from labkit.study.backends.proof import prove
 from labkit.study.backends.whole_model import build_model, whole_model_rows
 from labkit.study.backends.work import work_of
@@ -105,6 +106,35 @@ def test_the_check_rejects_zeros_and_one_wrong_token(dtype):
     for wrong in (0 * out, torch.cat([out[:, :-1], out[:, -2:-1]], 1)):
         with pytest.raises(WrongResult):
             check(call, wrong)
+
+
+@pytest.mark.parametrize("kept", [slice(1, None), slice(-1)])
+def test_one_key_missing_from_a_long_context_is_caught(kept):
+    q, (k, v) = torch.randn(1, 8, 1, 64).bfloat16(), torch.randn(2, 1, 2, 2**15, 64).bfloat16()
+    call = with_loud_edges(Call(q, k, v, None))
+    assert check(call, MATH(call)) < 5e-3
+    with pytest.raises(WrongResult):
+        check(call, MATH(Call(q, k[:, :, kept], call.v[:, :, kept], None)))
+
+
+def test_flex_runs_on_a_cpu():
+    rows = rows_of(layer_of().step(False, 2, 24, padding=0.5), "flex")
+    assert (rows["flex", "latency"].status, rows["flex", "peak_memory"].status) == (
+        "ok",
+        "unsupported",
+    )
+
+
+def test_a_sliding_layer_names_its_window_and_a_latent_cache_has_its_own_size():
+    assert layer_of("mistral").name == "MistralAttention 0 with a window of 4 tokens"
+    sizes = {"kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 32, "v_head_dim": 24}
+    layer = layer_of("deepseek_v3", **sizes, head_dim=8, num_key_value_heads=4)
+    assert (layer.head_bytes, layer.token_bytes) == (4 * (40 + 24), 4 * (16 + 8))
+
+
+def test_a_whole_model_that_lets_no_backend_be_chosen_is_unsupported():
+    with pytest.raises(Unsupported, match="BloomAttention"):
+        list(whole_model_rows(build_model(named("bloom"), torch.float32, CPU), 1, 8))
 
 
 def test_a_fallback_never_carries_the_requested_name(monkeypatch):

@@ -37,13 +37,16 @@ def test_a_folders_model_is_measured_and_redrawn(tmp_path):
     check_redraw(found.folder, tmp_path / "b")
 
 
-def test_a_layer_with_a_softcap_gets_no_sdpa_recommended(tmp_path):
+def test_a_layer_with_a_softcap_gets_no_sdpa_recommended_and_no_other_model_resumes(tmp_path):
     model_of("gemma2", "eager").save_pretrained(tmp_path / "capped")
     done = run(tmp_path, model=tmp_path / "capped", suites="prefill,decode", contexts=8)
     assert done.returncode == 0, done.stderr
     findings = (tmp_path / "attention_backends" / "findings.md").read_text()
-    assert "for prefill, none" in findings and "for decode, labkit" in findings
-    assert "different computation" in findings
+    assert "for prefill, labkit" in findings and "for decode, labkit" in findings
+    assert "different computation" in findings and "window of 4" in findings
+    model_of("gemma2", "eager", initializer_range=0.2).save_pretrained(tmp_path / "capped")
+    done = run(tmp_path, model=tmp_path / "capped", contexts=8)
+    assert done.returncode == 2 and "model_hash" in done.stderr
 
 
 def test_a_length_past_the_limit_is_refused_before_measuring(tmp_path):
