@@ -220,12 +220,22 @@ def test_what_cuda_refuses_has_torchs_reason():
 @pytest.mark.parametrize(("decoding", "padding"), [(False, 0.3), (True, 0.3), (True, 0)])
 def test_each_backend_runs_its_own_kernel(decoding, padding):
     step = layer_of(device=CUDA).step(decoding, 2, 256, padding)
-    kernels = {"efficient": "fmha", "cudnn": "cudnn", "flex": "triton_tem", "labkit": "attend"}
+    kernels = {"efficient": "fmha", "cudnn": "cudnn", "flex": "triton_tem"}
+    kernels |= {"labkit": "attend"} if decoding else {}
     kernels |= {} if padding else {"flash": "flash_fwd"}
     rows = rows_of(step, *kernels)
     for name, start in kernels.items():
         assert rows[name, "latency"].status == "ok", rows[name, "latency"].note
         assert rows[name, "latency"].note.startswith(start)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layer", [0, 1])
+def test_a_prefill_with_a_softcap_runs_on_labkit_and_flex(layer):
+    step = layer_of("gemma2", CUDA, layer, sliding_window=100).step(False, 2, 300)
+    rows = rows_of(step, "cudnn", "flex", "labkit")
+    timed = {name for (name, metric), row in rows.items() if metric == "latency" and row.value}
+    assert timed == {"cudnn_uncapped", "flex", "labkit"}
 
 
 @pytest.mark.gpu
