@@ -27,7 +27,7 @@ PRECISIONS = {  # the dtype, and the relative error that a product may have
     "fp8": (torch.float8_e4m3fn, 1e-2),
 }
 _FIRST_CAPABILITY = {"tf32": (8, 0), "bf16": (8, 0), "fp8": (8, 9)}
-_LONG_S, _REST_S = 5e-4, 0.02  # from there, a launch from rest is a percent or so of the time
+_LONG_S, _REST_S = 5e-4, 0.02
 
 
 @contextlib.contextmanager
@@ -77,7 +77,8 @@ def time_burst(work: Work, device: torch.device, **timing: Any) -> Timing:
         torch.cuda.synchronize(device)
         time.sleep(_REST_S)
 
-    return time_variants({"": work}, device, reset=rest, **timing)[""]
+    # The flush wakes the device, and keeps it busy while the host launches.
+    return time_variants({"": work}, device, reset=rest, cache="cold", **timing)[""]
 
 
 def dram_rows(device: torch.device, size: int | None = None, **timing: Any) -> list[Row]:
