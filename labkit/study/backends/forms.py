@@ -34,6 +34,7 @@ SDPA = {
 }
 GROUPED, FOLDED, EXPANDED = "enable_gqa", "groups as tokens", "heads expanded"
 _ASIDE = re.compile(r"not used because|runtime disabled")
+_EAGER_PAIRS, _EAGER_PAIRS_CUDA = 2**26, 2**30  # uncompiled, a block mask takes 10 bytes a pair
 
 
 @dataclass(frozen=True)
@@ -116,8 +117,8 @@ def _flex(first: Call, name: str) -> Attend:
     if mask is not None:
         seen = mask[:, 0].expand(-1, q.shape[2], -1)
         rows, rule = len(seen) if seen.stride(0) else 1, lambda b, h, i, j: seen[b, i, j]
-    large = rows * q.shape[2] * k.shape[2] > (2**30 if q.is_cuda else 2**26)
-    make: Any = torch.compile(create_block_mask) if large else create_block_mask  # 10 bytes a pair
+    large = rows * q.shape[2] * k.shape[2] > (_EAGER_PAIRS_CUDA if q.is_cuda else _EAGER_PAIRS)
+    make: Any = torch.compile(create_block_mask) if large else create_block_mask
     # Even a step that sees every key needs one: without it they are one block, which is not split.
     options["block_mask"] = make(
         rule, rows if rows > 1 else None, None, q.shape[2], k.shape[2], q.device

@@ -125,6 +125,15 @@ def test_flex_runs_on_a_cpu():
     )
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_flex_is_right_where_its_block_mask_is_compiled(device, monkeypatch):
+    monkeypatch.setattr(forms, "_EAGER_PAIRS_CUDA" if device == "cuda" else "_EAGER_PAIRS", 0)
+    layer = layer_of("mistral", torch.device(device), sliding_window=260)
+    call, _ = layer.step(False, 2, 520, padding=0.3).watched(shaped_zeros)
+    call = with_loud_edges(call)
+    assert check(call, able_forms("flex", call)[0].attend(call)) < 0.02
+
+
 def test_a_sliding_layer_names_its_window_and_a_latent_cache_has_its_own_size():
     assert layer_of("mistral").name == "MistralAttention 0 with a window of 4 tokens"
     sizes = {"kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 32, "v_head_dim": 24}
