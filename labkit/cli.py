@@ -22,6 +22,9 @@ _LISTS = "Write a list with commas: -p batch_sizes 1,8,32"
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status: 2 for refused input, 1 for a run that failed."""
+    if arguments is None:  # the process is ours
+        # jsonschema would spend seconds building a parser for IRIs, which notebooks do not hold.
+        sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
     parser = _parser()
     words = sys.argv[1:] if arguments is None else list(arguments)
     args, extra = parser.parse_known_args(words)

@@ -41,9 +41,8 @@ def _has_data(figure: Figure) -> bool:
 
 def _check_glyphs(figure: Figure) -> None:
     for text in figure.findobj(Text):
-        label = text.get_text()
-        known = get_font(findfont(text.get_fontproperties())).get_charmap()
-        missing = [c for c in dict.fromkeys(label) if ord(c) not in known and c != "\n"]
+        label, font = text.get_text(), get_font(findfont(text.get_fontproperties()))
+        missing = [c for c in dict.fromkeys(label) if not font.get_char_index(ord(c)) and c != "\n"]
         if missing and text.get_visible():
             raise ValueError(f"the font lacks {' '.join(missing)} in the label {label!r}")
 
