@@ -1,3 +1,5 @@
+import dataclasses
+import importlib.util
 import os
 
 import pytest
@@ -8,6 +10,13 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when a kernel is defined
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # for subprocesses; tests run side by side
     torch.set_num_threads(1)
+    if importlib.util.find_spec("triton"):
+        from triton.runtime.interpreter import interpreter_builder as builder
+
+        # Without `debug`, the interpreter computes its overflow checks and then drops them.
+        builder.options = dataclasses.replace(
+            builder.options, sanitize_overflow=builder.options.debug
+        )
 
 settings.register_profile(
     "seeded",
