@@ -1,11 +1,10 @@
 """Small transformers models with seeded weights."""
 
-import inspect
-
 import torch
 import transformers
 
 from labkit.attention import register
+from labkit.cost.generation import cache_name
 
 SIZES = {"num_hidden_layers": 2, "hidden_size": 96, "intermediate_size": 64, "vocab_size": 99}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
@@ -32,5 +31,4 @@ def model_of(kind="llama", implementation="labkit", dtype=torch.float32, **chang
 
 
 def cache_argument(model, cache):
-    names = inspect.signature(model.forward).parameters
-    return {"cache" if "cache" in names else "past_key_values": cache}
+    return {cache_name(model): cache}

@@ -106,6 +106,11 @@ class DecoderGeneration(Generation):
         return self.workload.totals(self.workload.step())[:2]
 
 
+def cache_name(model: Any) -> str:
+    """The argument by which a transformers model takes its KV cache."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
 class TransformersGeneration(Generation):
     """Eager, with the model's default cache, as `generate` runs it."""
 
@@ -127,7 +132,7 @@ class TransformersGeneration(Generation):
         self._options = {"use_cache": True} | (
             {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
         )
-        self._cache_name = "cache" if "cache" in takes else "past_key_values"
+        self._cache_name = cache_name(model)
 
         def once() -> None:
             self._steps(self._forward(self.prompt, None), self.steps)

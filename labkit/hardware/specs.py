@@ -17,9 +17,9 @@ from .tables import Entry, nearest, read_entries
 
 File = str | os.PathLike[str]
 ADVICE = "describe it in a devices_file, or measure it with the memory_hierarchy study"
-_PRECISIONS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
-_PRECISIONS |= dict.fromkeys([torch.float8_e4m3fn, torch.float8_e5m2], "fp8")
-_PRECISIONS |= dict.fromkeys([torch.float8_e4m3fnuz, torch.float8_e5m2fnuz], "fp8")
+DTYPE_PRECISIONS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+DTYPE_PRECISIONS |= dict.fromkeys([torch.float8_e4m3fn, torch.float8_e5m2], "fp8")
+DTYPE_PRECISIONS |= dict.fromkeys([torch.float8_e4m3fnuz, torch.float8_e5m2fnuz], "fp8")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +75,7 @@ class DeviceSpec:
         if not isinstance(dtype, torch.dtype):
             raise TypeError(f"dtype is {dtype!r}; give a torch dtype, such as torch.bfloat16")
         faster = tf32 and dtype == torch.float32 and self.tf32_tflops
-        return "tf32" if faster else _PRECISIONS.get(dtype)
+        return "tf32" if faster else DTYPE_PRECISIONS.get(dtype)
 
     @property
     def inference_dtype(self) -> torch.dtype:

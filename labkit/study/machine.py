@@ -15,9 +15,10 @@ from ..bench.ceilings import PRECISIONS, dram_rows, launch_rows, matmul_work, ti
 from ..bench.probes import read_bandwidth, working_set_bytes
 from ..hardware import DeviceSpec, detect, find_device
 from ..hardware.device import cache_sizes, runs_triton
+from ..hardware.specs import DTYPE_PRECISIONS
 from ..results import Row
 
-PRECISION = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}  # by torch's name
+PRECISION = {str(dtype).removeprefix("torch."): name for dtype, name in DTYPE_PRECISIONS.items()}
 
 
 def present_spec(device: torch.device, devices_file: Path | None) -> tuple[DeviceSpec, str]:

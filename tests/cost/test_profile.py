@@ -53,7 +53,6 @@ def test_the_timed_steps_are_greedy_decoding_from_the_cache(device, kv_bytes):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_transformers_model_decodes_from_its_cache(cost, device):
-    pytest.importorskip("transformers")
     model, calls = transformers_twin(TINY, torch.float32, torch.device(device)), []
     model.register_forward_hook(
         lambda _, args, out: calls.append((args[0].shape[1], out.past_key_values.get_seq_length()))
@@ -120,7 +119,6 @@ def test_a_trace_by_hand_with_a_gap_an_overlap_and_a_region():
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("build", [Decoder, transformers_twin])
 def test_every_subsystem_of_a_model_is_found(build, device, tmp_path):
-    pytest.importorskip("transformers")
     model = build(TINY, dtype=torch.bfloat16, device=torch.device(device))
     run = start_generation(model, 2, 8, 9, graph=False)
 

@@ -2,6 +2,7 @@ import dataclasses
 
 import pytest
 import torch
+import transformers
 from attention_support import use_path
 from support import DEVICES, KERNEL_DEVICE, TINY
 
@@ -19,7 +20,6 @@ def stepped(decoder, tokens, prompt):
 
 
 def test_it_gives_the_logits_of_transformers_qwen2():
-    transformers = pytest.importorskip("transformers")
     config = transformers.Qwen2Config(
         vocab_size=50, hidden_size=48, intermediate_size=80, num_hidden_layers=2,
         num_attention_heads=6, num_key_value_heads=2, initializer_range=0.2,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from torch import Tensor
 from transformers import StaticCache
 
 from ...bench.samplers import Work
+from ...cost.generation import cache_name
 from .calls import Attend, Call, using
 
 
@@ -47,8 +47,7 @@ class Step:
 
 def new_cache(model: Any, context: int) -> tuple[str, Any]:
     """The model's name for its cache argument, and an empty cache of exactly this size."""
-    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    return name, StaticCache(config=model.config, max_cache_len=context)
+    return cache_name(model), StaticCache(config=model.config, max_cache_len=context)
 
 
 def filled(cache: Any) -> list[tuple[Any, int]]:
