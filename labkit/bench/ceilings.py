@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import time
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from ..hardware.device import last_cache_bytes, runs_triton
+from ..hardware.device import last_cache_bytes, runs_triton, using_tf32
 from ..kernels.graphs import capture
 from ..results import Row
 from .outcomes import Unsupported, WrongResult, relative_error
@@ -28,16 +26,6 @@ PRECISIONS = {  # the dtype, and the relative error that a product may have
 }
 _FIRST_CAPABILITY = {"tf32": (8, 0), "bf16": (8, 0), "fp8": (8, 9)}
 _LONG_S, _REST_S = 5e-4, 0.02
-
-
-@contextlib.contextmanager
-def using_tf32(allowed: bool) -> Iterator[None]:
-    backend = torch.backends.cuda.matmul
-    before, backend.fp32_precision = backend.fp32_precision, "tf32" if allowed else "ieee"
-    try:
-        yield
-    finally:
-        backend.fp32_precision = before
 
 
 def matmul_work(precision: str, size: int, device: torch.device, zeros: bool = False) -> Work:

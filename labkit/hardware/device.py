@@ -7,6 +7,7 @@ import importlib.util
 import platform
 import re
 import subprocess
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -88,6 +89,18 @@ def made_current(device: torch.device) -> contextlib.AbstractContextManager[Any]
     if device.type == "cuda" and device.index != torch.cuda.current_device():
         return torch.cuda.device(device)
     return contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def using_tf32(allowed: bool) -> Iterator[None]:
+    backend = torch.backends.cuda.matmul
+    before = backend.fp32_precision
+    backend.allow_tf32 = allowed  # sets both of torch's flags, which its compiler needs to agree
+    try:
+        yield
+    finally:
+        backend.allow_tf32 = before == "tf32"
+        backend.fp32_precision = before
 
 
 def cache_sizes(device: torch.device) -> dict[int, int]:

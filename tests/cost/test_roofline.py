@@ -3,9 +3,9 @@ import math
 import pytest
 import torch
 
-from labkit.bench.ceilings import using_tf32
 from labkit.cost import Roofline
 from labkit.hardware import find_device
+from labkit.hardware.device import using_tf32
 
 H100 = Roofline(find_device("NVIDIA H100 80GB HBM3"), torch.bfloat16, l2_gb_s=7000, launch_us=1)
 
