@@ -1,0 +1,111 @@
+"""A byte-level language model whose hidden state is the fixed point of one transformer block.
+
+    F(z) = -(z - x) + Attn(LN z) + FFN(LN z) - c z
+
+B is the batch, T the length and D the width. `z` and `x` are (B, T, D). The maths is in functions
+of a mapping of weights, so that it can be differentiated, compiled and run in another precision.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+VOCABULARY = 256
+# The state's size. A nudge relative to the state goes as 1 / SCALE², and at this size a beta of
+# 0.02 is small enough to be linear, and large enough to stand above TF32's rounding.
+SCALE = 0.2
+Weights = Mapping[str, Tensor]
+
+
+class Block(nn.Module):
+    """The weights: embeddings, the block, and a linear read-out. `damping` is c."""
+
+    def __init__(
+        self, width: int = 512, heads: int = 16, length: int = 256, damping: float = 1.0
+    ) -> None:
+        super().__init__()
+        if min(width, heads, length) < 1 or not 0 <= damping < torch.inf:
+            raise ValueError("width, heads and length must be at least 1, and damping at least 0")
+        if width % heads:
+            raise ValueError(f"heads={heads} does not divide width={width}")
+        self.width, self.heads, self.length, self.damping = width, heads, length, damping
+        self.recipe: dict[str, object] = {}  # how it was trained
+        normal = {  # rows, columns, standard deviation
+            "token": (VOCABULARY, width, SCALE),
+            "position": (length, width, SCALE / 2),
+            "qkv": (3 * width, width, width**-0.5),
+            "mix": (width, width, SCALE / 4 * width**-0.5),
+            "up": (4 * width, width, width**-0.5),
+            "down": (width, 4 * width, SCALE / 4 * (4 * width) ** -0.5),
+            "readout": (VOCABULARY, width, width**-0.5),
+        }
+        values = {name: std * torch.randn(*shape) for name, (*shape, std) in normal.items()}
+        values |= {"norm_gain": torch.ones(width), "qk_gain": torch.ones(heads, 1, width // heads)}
+        sizes = {"norm_bias": width, "up_bias": 4 * width, "readout_bias": VOCABULARY}
+        values |= {name: torch.zeros(size) for name, size in sizes.items()}
+        for name, value in values.items():
+            self.register_parameter(name, nn.Parameter(value))
+
+    def weights(self) -> dict[str, Tensor]:
+        """Detached, in the parameters' own memory."""
+        return {name: value.detach() for name, value in self.named_parameters()}
+
+
+OUTSIDE = ("token", "position", "readout", "readout_bias")  # the weights that are not the block's
+
+
+@dataclass(frozen=True)
+class Force:
+    """What F depends on besides its tensors. With `fused`, attention is SDPA."""
+
+    heads: int
+    damping: float
+    fused: bool = False
+
+    def __call__(self, w: Weights, z: Tensor, x: Tensor) -> Tensor:
+        return x - (1 + self.damping) * z + self.drive(w, z)
+
+    def drive(self, w: Weights, z: Tensor) -> Tensor:
+        """Attn(LN z) + FFN(LN z), in the dtype of the matrices, for any leading dimensions."""
+        *_, length, width = z.shape
+        h = functional.layer_norm(z, (width,), w["norm_gain"], w["norm_bias"]).to(w["qkv"].dtype)
+        qkv = functional.linear(h, w["qkv"]).view(-1, length, 3, self.heads, width // self.heads)
+        q, k, v = (part.transpose(1, 2) for part in qkv.unbind(2))
+        q, k = (_unit_rms(q) * w["qk_gain"]).to(v.dtype), _unit_rms(k)
+        seen = self._attend(q, k, v).transpose(1, 2).reshape(z.shape)
+        hidden = functional.gelu(functional.linear(h, w["up"], w["up_bias"].to(h.dtype)))
+        attention, ffn = functional.linear(seen, w["mix"]), functional.linear(hidden, w["down"])
+        return attention.to(z.dtype) + ffn.to(z.dtype)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if self.fused:
+            return functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        at = torch.arange(q.shape[2], device=q.device)
+        scores = (q * q.shape[3] ** -0.5) @ k.mT
+        return scores.masked_fill(at > at[:, None], -torch.inf).softmax(-1) @ v
+
+
+def embed(w: Weights, inputs: Tensor) -> Tensor:
+    return functional.embedding(inputs, w["token"]) + w["position"][: inputs.shape[1]]
+
+
+def mean_loss(w: Weights, z: Tensor, targets: Tensor) -> Tensor:
+    """Cross entropy, in nats a byte."""
+    logits = functional.linear(z, w["readout"], w["readout_bias"])
+    return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+
+def loss_slope(w: Weights, z: Tensor, targets: Tensor) -> Tensor:
+    """The gradient in z of the summed loss, so that a token's nudge is the same in any batch."""
+    chances = functional.linear(z, w["readout"], w["readout_bias"]).softmax(-1)
+    wanted = targets[..., None] == torch.arange(VOCABULARY, device=z.device)
+    return (chances - wanted.to(z.dtype)) @ w["readout"]
+
+
+def _unit_rms(x: Tensor) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-4)

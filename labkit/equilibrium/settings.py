@@ -1,0 +1,31 @@
+"""The constants of a training step."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    eps: float = 0.1  # the size of a relaxation step
+    beta: float = 0.02  # the nudge
+    free_steps: int = 150  # and up to twice as many while the residual is above `tolerance`
+    tolerance: float = 1e-4
+    nudged_steps: int = 40  # `t80` doubles it
+    corrected: bool = True
+    tracking: bool = True  # correct at the two states' midpoint, not at the free state
+    refresh_every: int = 1  # nudged steps between corrections
+    jacobian_penalty: float = 0.1
+    residual_penalty: float = 0.2
+
+    def __post_init__(self) -> None:
+        for name in ("free_steps", "nudged_steps", "refresh_every"):
+            if not isinstance(value := getattr(self, name), int) or value < 1:
+                raise ValueError(f"{name} is {value!r}; it must be a whole number, at least 1")
+        for name in ("eps", "beta", "tolerance"):
+            if not 0 < (value := getattr(self, name)) < math.inf:
+                raise ValueError(f"{name} is {value}; it must be finite and above 0")
+        for name in ("jacobian_penalty", "residual_penalty"):
+            if not 0 <= (value := getattr(self, name)) < math.inf:
+                raise ValueError(f"{name} is {value}; it must be finite and at least 0")
