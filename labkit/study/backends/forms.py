@@ -15,7 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention, noop_mask
+from torch.nn.attention.flex_attention import (
+    BlockMask,
+    create_block_mask,
+    flex_attention,
+    noop_mask,
+)
 from torch.nn.functional import scaled_dot_product_attention
 
 from ...attention.interface import kernel_takes, split_kv
@@ -34,7 +39,8 @@ SDPA = {
 }
 GROUPED, FOLDED, EXPANDED = "enable_gqa", "groups as tokens", "heads expanded"
 _ASIDE = re.compile(r"not used because|runtime disabled")
-_EAGER_PAIRS, _EAGER_PAIRS_CUDA = 2**26, 2**30  # uncompiled, a block mask takes 10 bytes a pair
+_BLOCK = 128  # flex's own
+_PAIRS_AT_ONCE = 2**26  # making a block mask takes 10 bytes a pair
 
 
 @dataclass(frozen=True)
@@ -117,14 +123,26 @@ def _flex(first: Call, name: str) -> Attend:
     if mask is not None:
         seen = mask[:, 0].expand(-1, q.shape[2], -1)
         rows, rule = len(seen) if seen.stride(0) else 1, lambda b, h, i, j: seen[b, i, j]
-    large = rows * q.shape[2] * k.shape[2] > (_EAGER_PAIRS_CUDA if q.is_cuda else _EAGER_PAIRS)
-    make: Any = torch.compile(create_block_mask) if large else create_block_mask
     # Even a step that sees every key needs one: without it they are one block, which is not split.
-    options["block_mask"] = make(
-        rule, rows if rows > 1 else None, None, q.shape[2], k.shape[2], q.device
-    )
+    options["block_mask"] = _block_mask(rule, rows, q.shape[2], k.shape[2], q.device)
     compiled: Any = torch.compile(flex_attention, dynamic=False, fullgraph=True)
     return lambda call: _restored(call, compiled(*_arranged(call, name), **options))
+
+
+def _block_mask(rule: Any, rows: int, queries: int, keys: int, device: torch.device) -> BlockMask:
+    """A strip of queries at a time. Compiling it would save the memory too, but takes minutes."""
+    size = max(1, _PAIRS_AT_ONCE // (rows * keys * _BLOCK)) * _BLOCK
+
+    def strip(start: int) -> tuple[Any, ...]:
+        count = min(size, queries - start)
+        part = create_block_mask(
+            lambda b, h, i, j: rule(b, h, i + start, j), rows, None, count, keys, device, _BLOCK
+        )
+        return part.kv_num_blocks, part.kv_indices, part.full_kv_num_blocks, part.full_kv_indices
+
+    strips = [strip(start) for start in range(0, queries, size)]
+    tables: Any = [torch.cat(parts, 2) for parts in zip(*strips, strict=True)]
+    return BlockMask.from_kv_blocks(*tables, mask_mod=rule, seq_lengths=(queries, keys))
 
 
 def _labkit(call: Call) -> Form:

@@ -126,12 +126,23 @@ def test_flex_runs_on_a_cpu():
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_flex_is_right_where_its_block_mask_is_compiled(device, monkeypatch):
-    monkeypatch.setattr(forms, "_EAGER_PAIRS_CUDA" if device == "cuda" else "_EAGER_PAIRS", 0)
+def test_flex_is_right_where_its_block_mask_is_made_in_strips(device, monkeypatch):
+    monkeypatch.setattr(forms, "_PAIRS_AT_ONCE", 0)
     layer = layer_of("mistral", torch.device(device), sliding_window=260)
     call, _ = layer.step(False, 2, 520, padding=0.3).watched(shaped_zeros)
     call = with_loud_edges(call)
     assert check(call, able_forms("flex", call)[0].attend(call)) < 0.02
+
+
+@pytest.mark.parametrize("queries", [1, 300, 512])
+def test_a_block_mask_in_strips_is_torchs_own(queries, monkeypatch):
+    def rule(b, h, i, j):
+        return (j <= i + 200) & (j >= 130 * b)
+
+    monkeypatch.setattr(forms, "_PAIRS_AT_ONCE", 0)
+    ours = forms._block_mask(rule, 2, queries, 700, CPU).as_tuple()
+    torchs = forms.create_block_mask(rule, 2, None, queries, 700, CPU).as_tuple()
+    torch.testing.assert_close(ours[:-1], torchs[:-1], rtol=0, atol=0)
 
 
 def test_a_sliding_layer_names_its_window_and_a_latent_cache_has_its_own_size():
