@@ -1,4 +1,4 @@
-"""The `labkit` command: list, run and redraw studies."""
+"""The `labkit` command: list, run and redraw studies, and train the block that one measures."""
 
 from __future__ import annotations
 
@@ -18,6 +18,10 @@ from .study.yaml_input import parse_parameters, read_parameter_file
 __all__ = ["main"]
 
 _LISTS = "Write a list with commas: -p batch_sizes 1,8,32"
+_BLOCK_DEFAULTS = {
+    "width": 512, "heads": 16, "length": 256, "batch_size": 24, "steps": 1500,
+    "learning_rate": 3e-3, "seed": 0, "device": "auto",
+}  # fmt: skip
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -66,6 +70,17 @@ def _parser() -> argparse.ArgumentParser:
     for command in (run, draw):
         command.add_argument("--out", metavar="DIR", help="default: a new folder under runs/")
         command.add_argument("--overwrite", action="store_true", help="replace another run in DIR")
+
+    about = "train an equilibrium block, for speed_levers"
+    train = commands.add_parser("train-block", help=about, allow_abbrev=False)
+    train.set_defaults(action=_train_block)
+    add = train.add_argument
+    add("file", metavar="FILE", help="the safetensors file to write")
+    add("--corpus", metavar="TEXT", help="a text file (default: Python's own reference)")
+    for name, default in _BLOCK_DEFAULTS.items():
+        flag = "--" + name.replace("_", "-")
+        add(flag, type=type(default), default=default, help=f"default: {default}")
+    add("--overwrite", action="store_true", help="replace FILE")
     return parser
 
 
@@ -102,6 +117,13 @@ def _draw(args: argparse.Namespace) -> int:
     else:
         raise Refused(f"{folder} is a run of {study}, which is not built in; pass --notebook")
     return _execute([notebook], {"recorded": str(folder)}, args)
+
+
+def _train_block(args: argparse.Namespace) -> int:
+    from .study.levers.command import train_block  # torch is slow to import
+
+    options = {name: getattr(args, name) for name in _BLOCK_DEFAULTS}
+    return train_block(Path(args.file).expanduser(), args.corpus, args.overwrite, **options)
 
 
 def _execute(notebooks: list[Notebook], given: dict[str, Any], args: argparse.Namespace) -> int:

@@ -12,6 +12,7 @@ MAY_IMPORT = {
     "results": set(),
     "hrm": {"kernels", "hardware"},
     "attention": {"kernels", "hardware"},
+    "equilibrium": {"kernels", "hardware"},
     "bench": {"hardware", "kernels", "results"},
     "decoder": {"attention", "hardware", "kernels"},
     "cost": {"bench", "decoder", "hardware", "kernels", "results"},

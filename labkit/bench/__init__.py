@@ -1,5 +1,6 @@
 """The one harness that times everything, and the probes and counters beside it."""
 
+from .ablation import ablate
 from .load import sensor_rows
 from .memory import peak_memory
 from .outcomes import Unsupported, WrongResult, failure_row, relative_error
@@ -11,6 +12,7 @@ __all__ = [
     "Timing",
     "Unsupported",
     "WrongResult",
+    "ablate",
     "failure_row",
     "grid",
     "memory_probe",

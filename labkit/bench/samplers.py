@@ -74,37 +74,49 @@ def make_sampler(
     return by_events if clock == "device" else by_wall
 
 
+class SpanLog:
+    """Marks where spans begin and end, without waiting for a GPU until they are read."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.marks: list[tuple[str, Any, Any]] = []
+
+    @contextlib.contextmanager
+    def span(self, name: str) -> Iterator[None]:
+        start = self._stamp()
+        yield
+        self.marks.append((name, start, self._stamp()))
+
+    def read(self) -> list[tuple[str, float]]:
+        synchronize(self._device)
+        on_gpu = self._device.type == "cuda"
+        return [(name, 1e3 * a.elapsed_time(b) if on_gpu else b - a) for name, a, b in self.marks]
+
+    def _stamp(self) -> Any:
+        if self._device.type != "cuda":
+            synchronize(self._device)
+            return now_us()
+        in_graph = torch.cuda.is_current_stream_capturing()
+        event = torch.cuda.Event(enable_timing=True, external=in_graph)  # a node of the graph
+        event.record()
+        return event
+
+
 def make_span_sampler(
     work: Callable[[Span], Any], device: torch.device
 ) -> Callable[[], list[tuple[str, float]]]:
     """Each call gives the name and time of every span that `work` opens, in place and warm."""
-    on_gpu = device.type == "cuda"
-    marks: list[tuple[str, Any, Any]] = []
-
-    def stamp() -> Any:
-        if not on_gpu:
-            synchronize(device)
-            return now_us()
-        event = torch.cuda.Event(enable_timing=True, external=True)  # a node of the graph
-        event.record()
-        return event
-
-    @contextlib.contextmanager
-    def span(name: str) -> Iterator[None]:
-        start = stamp()
-        yield
-        marks.append((name, start, stamp()))
+    log = SpanLog(device)
 
     def run() -> None:
-        marks.clear()
-        work(span)
+        log.marks.clear()
+        work(log.span)
 
-    once = capture(run, device)[0].replay if on_gpu else run
+    once = capture(run, device)[0].replay if device.type == "cuda" else run
 
     def sample() -> list[tuple[str, float]]:
         once()
         once()
-        synchronize(device)
-        return [(name, 1e3 * a.elapsed_time(b) if on_gpu else b - a) for name, a, b in marks]
+        return log.read()
 
     return sample

@@ -16,14 +16,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 VOCABULARY = 256
-# The state's size. A nudge relative to the state goes as 1 / SCALE², and at this size a beta of
-# 0.02 is small enough to be linear, and large enough to stand above TF32's rounding.
-SCALE = 0.2
+# The norm of a token's embedding. A nudge relative to the state goes as 1 / SIZE², and at this size
+# a beta of 0.02 is small enough to be nearly linear, and large enough to stand above rounding.
+SIZE = 4.5
 Weights = Mapping[str, Tensor]
 
 
 class Block(nn.Module):
     """The weights: embeddings, the block, and a linear read-out. `damping` is c."""
+
+    token: nn.Parameter
 
     def __init__(
         self, width: int = 512, heads: int = 16, length: int = 256, damping: float = 1.0
@@ -35,13 +37,14 @@ class Block(nn.Module):
             raise ValueError(f"heads={heads} does not divide width={width}")
         self.width, self.heads, self.length, self.damping = width, heads, length, damping
         self.recipe: dict[str, object] = {}  # how it was trained
+        scale = SIZE * width**-0.5
         normal = {  # rows, columns, standard deviation
-            "token": (VOCABULARY, width, SCALE),
-            "position": (length, width, SCALE / 2),
+            "token": (VOCABULARY, width, scale),
+            "position": (length, width, scale / 2),
             "qkv": (3 * width, width, width**-0.5),
-            "mix": (width, width, SCALE / 4 * width**-0.5),
+            "mix": (width, width, scale / 4 * width**-0.5),
             "up": (4 * width, width, width**-0.5),
-            "down": (width, 4 * width, SCALE / 4 * (4 * width) ** -0.5),
+            "down": (width, 4 * width, scale / 4 * (4 * width) ** -0.5),
             "readout": (VOCABULARY, width, width**-0.5),
         }
         values = {name: std * torch.randn(*shape) for name, (*shape, std) in normal.items()}
@@ -56,6 +59,7 @@ class Block(nn.Module):
         return {name: value.detach() for name, value in self.named_parameters()}
 
 
+MATRICES = ("qkv", "mix", "up", "down")
 OUTSIDE = ("token", "position", "readout", "readout_bias")  # the weights that are not the block's
 
 
@@ -69,6 +73,13 @@ class Force:
 
     def __call__(self, w: Weights, z: Tensor, x: Tensor) -> Tensor:
         return x - (1 + self.damping) * z + self.drive(w, z)
+
+    def start(self, x: Tensor) -> Tensor:
+        """Where a relaxation begins: the fixed point of a block that adds nothing."""
+        return x / (1 + self.damping)
+
+    def by_hand(self) -> Force:
+        return Force(self.heads, self.damping)
 
     def drive(self, w: Weights, z: Tensor) -> Tensor:
         """Attn(LN z) + FFN(LN z), in the dtype of the matrices, for any leading dimensions."""
@@ -88,6 +99,17 @@ class Force:
         at = torch.arange(q.shape[2], device=q.device)
         scores = (q * q.shape[3] ** -0.5) @ k.mT
         return scores.masked_fill(at > at[:, None], -torch.inf).softmax(-1) @ v
+
+
+def check_batch(block: Block, batch: Tensor) -> Tensor:
+    """The batch as integers on the block's device."""
+    if batch.ndim != 2 or not len(batch) or not 2 <= batch.shape[1] <= block.length + 1:
+        raise ValueError(
+            f"a batch is (sequences, 2 to {block.length + 1} bytes), not {tuple(batch.shape)}"
+        )
+    if batch.is_floating_point() or not 0 <= int(batch.min()) <= int(batch.max()) < VOCABULARY:
+        raise ValueError(f"a batch holds whole numbers from 0 to {VOCABULARY - 1}")
+    return batch.to(block.token.device, torch.long)
 
 
 def embed(w: Weights, inputs: Tensor) -> Tensor:

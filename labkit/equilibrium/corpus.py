@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import hashlib
 import os
 import re
 import zlib
@@ -35,6 +36,9 @@ class Corpus:
                 f"and {len(self.validation)} for validation, and a length of {length} needs "
                 f"{length + 1} in each"
             )
+
+    def digest(self) -> str:
+        return hashlib.sha256(self.training.numpy().tobytes()).hexdigest()[:16]
 
     def batch(self, size: int, length: int, seed: int = 0) -> Tensor:
         """(size, length + 1) bytes from random places in the training text."""

@@ -12,6 +12,7 @@ class Settings:
     beta: float = 0.02  # the nudge
     free_steps: int = 150  # and up to twice as many while the residual is above `tolerance`
     tolerance: float = 1e-4
+    diverged_above: float = 1e-2  # a free phase that ends above this residual has diverged
     nudged_steps: int = 40  # `t80` doubles it
     corrected: bool = True
     tracking: bool = True  # correct at the two states' midpoint, not at the free state
@@ -23,7 +24,7 @@ class Settings:
         for name in ("free_steps", "nudged_steps", "refresh_every"):
             if not isinstance(value := getattr(self, name), int) or value < 1:
                 raise ValueError(f"{name} is {value!r}; it must be a whole number, at least 1")
-        for name in ("eps", "beta", "tolerance"):
+        for name in ("eps", "beta", "tolerance", "diverged_above"):
             if not 0 < (value := getattr(self, name)) < math.inf:
                 raise ValueError(f"{name} is {value}; it must be finite and above 0")
         for name in ("jacobian_penalty", "residual_penalty"):

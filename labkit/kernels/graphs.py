@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -18,11 +18,14 @@ def capture_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 def capture(
-    work: Callable[[], T], device: torch.device, reset: Callable[[], object] = lambda: None
+    work: Callable[[], T],
+    device: torch.device,
+    reset: Callable[[], object] = lambda: None,
+    pool: Any = None,
 ) -> tuple[torch.cuda.CUDAGraph, T]:
     """Run `work` once to compile it, then capture it, each after `reset`.
 
-    Each replay overwrites the result.
+    Each replay overwrites the result. Graphs with one `pool` share their memory.
     """
     with torch.cuda.device(device):
         reset()
@@ -33,6 +36,6 @@ def capture(
         torch.cuda.current_stream().wait_stream(stream)
         reset()
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, pool, stream=stream, capture_error_mode="thread_local"):
             result = work()
     return graph, result

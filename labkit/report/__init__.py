@@ -1,5 +1,6 @@
 """Figures and tables from a run's rows. Nothing here imports torch."""
 
+from .ablation import ablation_figures
 from .charts import draw_bars, draw_points, legend, new_figure, no_data
 from .selection import point_labels, select
 from .tables import Latex, significant
@@ -9,6 +10,7 @@ __all__ = [
     "COLUMN_IN",
     "PAGE_IN",
     "Latex",
+    "ablation_figures",
     "draw_bars",
     "draw_points",
     "legend",

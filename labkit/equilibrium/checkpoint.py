@@ -1,0 +1,60 @@
+"""A block as one safetensors file: bfloat16 weights, with the sizes and the recipe as metadata."""
+
+from __future__ import annotations
+
+import json
+import os
+import uuid
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+
+from .block import Block
+
+FORMAT = 1
+SHIPPED = Path(__file__).with_name("production.safetensors")
+_KEY = "labkit.equilibrium"
+_SIZES = ("width", "heads", "length", "damping")
+
+
+def save_block(block: Block, path: str | os.PathLike[str]) -> None:
+    """Rounds to bfloat16. A write that fails leaves an earlier file whole."""
+    about = {"format": FORMAT, "recipe": block.recipe} | {k: getattr(block, k) for k in _SIZES}
+    tensors = {name: value.to("cpu", torch.bfloat16) for name, value in block.weights().items()}
+    path = Path(path).expanduser()
+    scratch = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        scratch.write_bytes(save(tensors, {_KEY: json.dumps(about)}))
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def load_block(path: str | os.PathLike[str] | None = None) -> Block:
+    """In float32 on the CPU. Without a path, the production block that ships with labkit."""
+    path = SHIPPED if path is None else Path(path).expanduser()
+    if not path.is_file():
+        raise ValueError(
+            f"checkpoint {path} {'is not a file' if path.exists() else 'does not exist'}"
+        )
+    try:
+        with safe_open(path, "pt") as file:
+            about = json.loads((file.metadata() or {})[_KEY])
+            tensors = {name: file.get_tensor(name).float() for name in file.keys()}  # noqa: SIM118
+        if about["format"] != FORMAT:
+            raise ValueError(f"its format is {about['format']}, and this labkit reads {FORMAT}")
+        with torch.device("meta"):
+            block = Block(*(about[name] for name in _SIZES))
+        block.load_state_dict(tensors, assign=True)
+        block.recipe = dict(about["recipe"])
+    except SafetensorError as error:
+        raise ValueError(f"checkpoint {path} is damaged, or is not safetensors: {error}") from None
+    except KeyError:
+        raise ValueError(f"checkpoint {path} is not a block that save_block wrote") from None
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise ValueError(f"checkpoint {path}: {' '.join(str(error).split())}") from None
+    if damaged := [name for name, value in tensors.items() if not value.isfinite().all()]:
+        raise ValueError(f"checkpoint {path} has values that are not finite in {damaged[0]}")
+    return block

@@ -1,0 +1,29 @@
+"""AdamW, with a rate for each tensor that suits its size."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from .block import MATRICES, SIZE, Block
+
+_DECAY = 0.3  # of the block's matrices, times the learning rate
+
+
+def make_optimizer(block: Block, learning_rate: float) -> torch.optim.Optimizer:
+    """A matrix's rate falls as its width grows, so that one `learning_rate` serves any width."""
+    if not 0 <= learning_rate < math.inf:
+        raise ValueError(f"learning_rate is {learning_rate}; it must be finite and at least 0")
+    scale, narrow = SIZE * block.width**-0.5, 128 / block.width
+    rates = {
+        "token": 12 * scale, "position": 12 * scale, "qkv": narrow, "up": narrow,
+        "mix": 0.75 * scale * narrow, "down": 0.75 * scale * narrow, "readout": 3 / scale * narrow,
+        "norm_gain": 0.3, "qk_gain": 12, "norm_bias": 1, "up_bias": 1, "readout_bias": 12,
+    }  # fmt: skip
+    groups = []
+    for name, value in block.named_parameters():
+        rate = rates[name]
+        decay = _DECAY / rate * (name in MATRICES)
+        groups.append({"params": [value], "lr": rate * learning_rate, "weight_decay": decay})
+    return torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=block.token.is_cuda)

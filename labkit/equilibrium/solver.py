@@ -1,0 +1,102 @@
+"""What every configuration does in its own way: find the state, the adjoint and the gradient."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .block import MATRICES, Force, Weights, embed, mean_loss
+from .settings import Settings
+
+Watch = Callable[[Tensor], None]  # sees a phase's estimate after each step
+
+
+class Diverged(ArithmeticError):
+    """A relaxation did not settle, so no update was applied. `residual` is where it ended."""
+
+    def __init__(self, phase: str, residual: float, steps: int) -> None:
+        super().__init__(phase, residual, steps)
+        self.phase, self.residual, self.steps = phase, residual, steps
+
+    def __str__(self) -> str:
+        return (
+            f"the {self.phase} phase diverged: its residual is {self.residual:.3g} after "
+            f"{self.steps} steps, so no update was applied"
+        )
+
+
+@dataclass(frozen=True)
+class Settled:
+    """A free phase's residual is |F| / |z|. A nudged phase's is relative to its first."""
+
+    value: Tensor
+    residual: float
+    steps: int
+
+
+class Solver:
+    """Call `free`, `adjoint` and `gradient` in that order, with the same weights."""
+
+    def __init__(self, force: Force, settings: Settings) -> None:
+        self.force, self.settings = force, settings
+
+    def free(self, w: Weights, x: Tensor, watch: Watch | None = None) -> Settled:
+        raise NotImplementedError
+
+    def adjoint(
+        self, w: Weights, x: Tensor, z: Tensor, targets: Tensor, watch: Watch | None = None
+    ) -> Settled:
+        """Lambda, for the summed loss."""
+        raise NotImplementedError
+
+    def gradient(
+        self, w: Weights, batch: Tensor, z: Tensor, adjoint: Tensor, penalties: Penalties | None
+    ) -> dict[str, Tensor]:
+        return weight_gradient(self.force, w, batch, z, adjoint, penalties)
+
+
+@dataclass(frozen=True)
+class Penalties:
+    probe: Tensor  # like z, of unit variance
+    jacobian: Tensor  # the two weights
+    residual: Tensor
+
+    def of(self, force: Force, w: Weights, z: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        """F(z), and the penalties there. The squared norm is a mean over the state's elements."""
+        z = z.detach().requires_grad_()
+        drive = force.by_hand().drive(w, z)  # SDPA has no second derivative
+        (pulled,) = torch.autograd.grad(drive, z, self.probe, create_graph=True)
+        pushed = x - (1 + force.damping) * z.detach() + drive
+        residual = pushed.norm() / z.detach().norm()
+        return pushed, self.jacobian * pulled.square().mean() + self.residual * residual
+
+
+@torch.enable_grad()
+def weight_gradient(
+    force: Force, w: Weights, batch: Tensor, z: Tensor, adjoint: Tensor,
+    penalties: Penalties | None = None, dtype: torch.dtype | None = None,
+) -> dict[str, Tensor]:  # fmt: skip
+    """Of the mean loss: the read-out's own, plus the adjoint times dF/dw."""
+    leaves = {name: value.detach().requires_grad_() for name, value in w.items()}
+    own, x, targets = lowered(leaves, dtype), embed(leaves, batch[:, :-1]), batch[:, 1:]
+    pushed, extra = penalties.of(force, own, z, x) if penalties else (force(own, z, x), 0.0)
+    total = mean_loss(leaves, z, targets) + (adjoint * pushed).sum() / targets.numel() + extra
+    return dict(zip(leaves, torch.autograd.grad(total, list(leaves.values())), strict=True))
+
+
+def lowered(w: Weights, dtype: torch.dtype | None) -> dict[str, Tensor]:
+    """With the block's matrices in `dtype`, which the force then computes in."""
+    return {**w, **{name: w[name].to(dtype) for name in MATRICES if dtype}}
+
+
+@functools.lru_cache(maxsize=64)
+def compiled(function: Callable[..., Any], *case: Hashable) -> Callable[..., Any]:
+    """Each case gets its own copy of the code, since torch compiles one copy only eight times."""
+    copy = types.FunctionType(function.__code__.replace(), function.__globals__)
+    return torch.compile(copy, fullgraph=True, dynamic=False)

@@ -1,0 +1,165 @@
+"""The figures of an ablation: time, time against cosine, and the levers' effects."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter
+
+from ..results import Row
+from .charts import legend, new_figure, no_data, plain_log
+from .curves import log_steps
+from .labels import place_labels
+from .selection import select
+from .tables import significant
+from .theme import PAGE_IN, nth_style
+
+_CLOSEST = 1e-7  # to a cosine of 1, where a log axis has to end
+
+
+def ablation_figures(
+    rows: Iterable[Row] | pd.DataFrame, title: str = "", shown: Iterable[str] | None = None,
+    peers: Iterable[str] = (),
+) -> dict[str, Figure]:  # fmt: skip
+    """`step_time`, `pareto` and `effects`, as far as `bench.ablate`'s rows have data for them.
+
+    `shown` chooses the variants of the first two. `peers` are drawn apart, and left off the front.
+    """
+    table = rows if isinstance(rows, pd.DataFrame) else pd.DataFrame(map(vars, rows))
+    table = table.astype(dict.fromkeys(["value", "low", "high"], float))
+    times, cosines, speedups, interactions = (
+        select(table, metric, ["variant"]).set_index("variant")
+        for metric in ("latency", "cosine", "speedup", "interaction")
+    )
+    if shown is not None:
+        times = times.loc[[name for name in shown if name in times.index]]
+    times = times.assign(cosine=cosines["value"], peer=times.index.isin(list(peers)))
+    figures = {}
+    if times["value"].notna().any():
+        figures["step_time"] = _time_figure(times, speedups["value"], title)
+    if len(both := times.dropna(subset=["value", "cosine"])):
+        figures["pareto"] = _pareto_figure(both, title)
+    if levers := list(speedups.index[speedups["note"].str.endswith("alone")]):
+        figures["effects"] = _effects_figure(speedups.loc[levers], cosines, interactions, title)
+    return figures
+
+
+def pareto_front(times: pd.Series, cosines: pd.Series) -> list[str]:
+    """Fastest first: those that are closer to the reference than everything faster."""
+    gaps, front, least = (1 - cosines).clip(lower=_CLOSEST), [], np.inf
+    for name in times.sort_values().index:
+        if gaps[name] < 0.99 * least:  # or rounding would put equal results on the front
+            front.append(name)
+            least = gaps[name]
+    return front
+
+
+def _unit(times: pd.DataFrame) -> tuple[float, str]:
+    return (1e-3, "ms") if times["value"].max() >= 1e3 else (1, "µs")
+
+
+def _bars(axes: Axes, rows: pd.DataFrame, texts: list[str], scale: float, colors: Any) -> None:
+    at, values = np.arange(len(rows)), scale * rows["value"]
+    axes.barh(at, values.fillna(0), 0.65, color=colors)
+    axes.hlines(at, scale * rows["low"], scale * rows["high"], color="black", linewidth=0.7)
+    for y, end, text in zip(
+        at, np.fmax(values, scale * rows["high"]).fillna(0), texts, strict=True
+    ):
+        axes.annotate(text, (end, y), (3, 0), textcoords="offset points", va="center", size=6.5)
+    axes.set_yticks(at, rows.index)
+    axes.set_ylim(len(rows) - 0.4, -0.6)
+    axes.margins(x=0.22)
+
+
+def _time_figure(times: pd.DataFrame, speedups: pd.Series, title: str) -> Figure:
+    scale, unit = _unit(times)
+    texts = [
+        row.status.replace("_", " ")
+        if pd.isna(row.value)
+        else significant(scale * row.value)
+        + (f" ({significant(speedups[name])}×)" if name in speedups else "")
+        for name, row in zip(times.index, times.itertuples(), strict=True)
+    ]
+    with new_figure(PAGE_IN, 1 + 0.17 * len(times)) as (figure, axes):
+        _bars(axes, times, texts, scale, np.where(times["peer"], "#999999", nth_style(0).color))
+        axes.set_xlabel(f"time ({unit}), with 95% intervals; in brackets, the speed over base")
+        figure.suptitle(title, wrap=True)
+    return figure
+
+
+def _pareto_figure(times: pd.DataFrame, title: str) -> Figure:
+    scale, unit = _unit(times)
+    x, gap = scale * times["value"], (1 - times["cosine"]).clip(lower=_CLOSEST)
+    with new_figure(PAGE_IN, 3.2) as (figure, axes):
+        own = ~times["peer"]
+        front = pareto_front(x[own], times["cosine"][own])
+        if front:
+            path = [*x[front], 1.15 * x.max()], [*gap[front], gap[front].iloc[-1]]
+            axes.step(*path, where="post", color=nth_style(1).color, label="Pareto front")
+        for chosen, color, marker, label in (
+            (own, nth_style(0).color, "o", "configuration"),
+            (~own, "#999999", "s", "peer, not counted for the front"),
+        ):
+            if chosen.any():
+                axes.plot(x[chosen], gap[chosen], marker, color=color, label=label)
+        axes.hlines(gap, scale * times["low"], scale * times["high"], color="black", linewidth=0.6)
+        axes.set(xscale="log", yscale="log", xlabel=f"time ({unit})")
+        axes.set_ylabel("cosine with the reference")
+        axes.set(xlim=(x.min() / 1.4, 1.4 * x.max()), ylim=(3 * gap.max(), gap.min() / 3.5))
+        plain_log(axes.xaxis, log_steps(*axes.get_xlim()))
+        plain_log(axes.yaxis, log_steps(*axes.get_ylim()[::-1]))
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{1 - y:.10g}"))
+        figure.suptitle(title, wrap=True)
+        legend(figure)
+        place_labels(axes, list(zip(x, gap, times.index, strict=True)))
+    return figure
+
+
+def _effects_figure(
+    speedups: pd.DataFrame, cosines: pd.DataFrame, interactions: pd.DataFrame, title: str
+) -> Figure:
+    levers, values = list(speedups.index), cosines["value"]
+    height = 1.3 + 0.26 * max(3, len(levers))
+    with new_figure(PAGE_IN, height, 1, 3) as (figure, (speed, accuracy, pairs)):
+        _bars(speed, speedups, [f"{x:.2f}×" for x in speedups["value"]], 1, nth_style(0).color)
+        speed.axvline(1, color="black", linewidth=0.6, zorder=0)
+        speed.set(title="Alone: speed", xlabel="speed over base (×)")
+        gains = (values.reindex(levers) - values.get("base", np.nan)).round(5) + 0.0
+        texts = ["" if pd.isna(x) else f"{x:+.5f}" if x else "0" for x in gains]
+        accuracy.barh(range(len(levers)), gains.fillna(0), 0.65, color=nth_style(2).color)
+        for at, (gain, text) in enumerate(zip(gains.fillna(0), texts, strict=True)):
+            accuracy.annotate(text, (max(gain, 0), at), (3, 0), textcoords="offset points",
+                              va="center", size=6.5)  # fmt: skip
+        reach = max(gains.fillna(0).abs().max(), 1e-4)
+        accuracy.set_xlim(min(0, gains.fillna(0).min()) - 0.1 * reach,
+                          max(0, gains.fillna(0).max()) + 0.6 * reach)  # fmt: skip
+        accuracy.axvline(0, color="black", linewidth=0.6)
+        accuracy.set_yticks(range(len(levers)), levers)
+        accuracy.locator_params("x", nbins=3)
+        accuracy.set(title="Alone: accuracy", xlabel="cosine less base's", ylim=speed.get_ylim())
+        _draw_pairs(pairs, levers, interactions)
+        figure.suptitle(title, wrap=True)
+    return figure
+
+
+def _draw_pairs(axes: Axes, levers: list[str], interactions: pd.DataFrame) -> None:
+    axes.set_title("In pairs: interaction")
+    if interactions.empty:
+        no_data(axes, "no pair was timed")
+        return
+    cells = np.full((len(levers) - 1,) * 2, np.nan)
+    reach = max(0.2, np.log(interactions["value"]).abs().max())
+    for pair, row in zip(interactions.index, interactions.itertuples(), strict=True):
+        column, line = sorted(levers.index(lever) for lever in pair.split("+"))
+        cells[line - 1, column] = np.log(row.value)
+        text = f"{row.value:.2f}" if row.low > 1 or row.high < 1 else f"({row.value:.2f})"
+        axes.text(column, line - 1, text, ha="center", va="center", size=6.5)
+    axes.imshow(cells, cmap="RdBu", vmin=-2 * reach, vmax=2 * reach, aspect="auto")
+    axes.set_xticks(range(len(cells)), levers[:-1])
+    axes.set_yticks(range(len(cells)), levers[1:])
+    axes.set_xlabel("speed over the product of the two;\nin brackets, not shown to differ from 1")

@@ -1,0 +1,1 @@
+"""What the speed_levers notebook measures with."""

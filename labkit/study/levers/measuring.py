@@ -1,0 +1,162 @@
+"""Time, accuracy, memory and convergence of the configurations, on one subject."""
+
+from __future__ import annotations
+
+import functools
+import gc
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from ...bench import Timing, Unsupported, failure_row, peak_memory, relative_error
+from ...bench.ablation import Ablation, accuracy_rows, lever_grid, name_of
+from ...bench.memory import require_memory
+from ...bench.samplers import SpanLog
+from ...equilibrium import Step
+from ...equilibrium.exact import flat, true_residual
+from ...equilibrium.levers import CHANGING, EIGHT, LEVERS, OTHERS, levers_of
+from ...equilibrium.step import PHASES, Outcome
+from ...results import Row
+from .subject import Subject
+
+_LEAST_TOLERANCE, _MOST_TOLERANCE = 1e-4, 0.05
+_KEPT_STATES = 30  # about what backpropagation keeps for each step, in states
+
+
+def chosen_configurations(names: Sequence[str] | None) -> list[str]:
+    """In their own spelling and order. `base` is always among them."""
+    order = [*lever_grid(list(LEVERS), [x for x in EIGHT if "+" in x]), *OTHERS]
+    if names is None:
+        return order
+    words = [name.strip().lower() for name in names]
+    own = [x if x in OTHERS else name_of(levers_of(x), list(LEVERS)) for x in ["base", *words]]
+    place = {name: at for at, name in enumerate(order)}
+    return sorted(set(own), key=lambda name: (name in OTHERS, place.get(name, len(order)), name))
+
+
+def make_step(subject: Subject, name: str, compile_on_cpu: bool, **changes: Any) -> Step:
+    compiles = name not in OTHERS and "cmp" in levers_of(name)
+    if compiles and subject.device.type != "cuda" and not compile_on_cpu:
+        raise Unsupported("compiling for a CPU is slow, so it runs only if configurations names it")
+    if name == "backprop":
+        steps = changes.get("free_steps", subject.settings.free_steps)
+        state = 4 * subject.batch_size * subject.block.length * subject.block.width
+        require_memory(_KEPT_STATES * steps * state, subject.device)
+    return subject.step(name, **changes)
+
+
+class _Timed:
+    """A whole step, which marks its phases as it runs."""
+
+    def __init__(self, subject: Subject, name: str, compile_on_cpu: bool) -> None:
+        self.step, self._batch = make_step(subject, name, compile_on_cpu), subject.batch()
+        self.log = SpanLog(subject.device)
+        self.outcome: Outcome
+        self.state: Tensor
+
+    def __call__(self) -> None:
+        self.step(self._batch, self.log.span)
+
+    def gradient(self) -> Tensor:
+        def keep(z: Tensor) -> None:
+            self.state = z
+
+        outcome = self.step.gradient(self._batch, {"free": keep})
+        self.outcome, self.state = replace(outcome, gradient={}), self.state.clone()
+        return flat(outcome.gradient)
+
+
+def step_rows(
+    subject: Subject, names: Sequence[str], compile_on_cpu: bool, samples: int
+) -> Iterator[Row]:
+    device, reference = subject.device, flat(subject.exact().gradient)
+    plain, precise = subject.step("base"), subject.step("base")
+    precise.block.double()
+    own, unrounded = (flat(x.gradient(subject.batch()).gradient) for x in (plain, precise))
+    rounding = relative_error(own, unrounded)
+    tolerance = min(max(3 * rounding, _LEAST_TOLERANCE), _MOST_TOLERANCE)
+    yield Row("base", "rounding_error", rounding, "fraction")
+    yield Row("base", "parity_limit", tolerance, "fraction")
+    ablation = Ablation(list(LEVERS), CHANGING, reference, tolerance)
+    for name in names:
+        make = functools.partial(_Timed, subject, name, compile_on_cpu)
+        ablation.add(name, make, None if name in OTHERS else levers_of(name), _Timed.gradient)
+    yield from ablation.rows
+    for name, work in ablation.works.items():
+        yield from _outcome_rows(name, work.outcome)
+        residual = true_residual(subject.block, subject.batch(), work.state)
+        yield Row(name, "true_residual", residual, "fraction")
+    timing = {"cache": "cold", "eager": names, "warmup_calls": 0, "samples": samples}
+    yield from ablation.time(device, **timing)
+    clock = "device" if device.type == "cuda" else "wall"
+    for name, work in ablation.works.items():
+        spans = work.log.read()[-samples * len(PHASES) :]  # a cold sample is one call
+        for phase in PHASES:
+            times = tuple(time for part, time in spans if part == phase)
+            yield Timing(times, clock, "cold", "").row(name, f"{phase}_time")
+
+
+def batch_rows(
+    subject: Subject, names: Sequence[str], compile_on_cpu: bool, index: int
+) -> Iterator[Row]:
+    """Accuracy on another batch, and that of `hf+sd` with no correction."""
+    reference = flat(subject.exact(index).gradient)
+    for name in [*names, "uncorrected"]:
+        try:
+            if name == "uncorrected":
+                step = subject.step("hf+sd", corrected=False)
+            else:
+                step = make_step(subject, name, compile_on_cpu)
+            outcome = step.gradient(subject.batch(index))
+            yield from accuracy_rows(name, flat(outcome.gradient), reference)
+            yield from _outcome_rows(name, outcome)
+        except Exception as error:
+            yield failure_row(name, "cosine", error)
+
+
+def memory_rows(
+    subject: Subject, names: Sequence[str], compile_on_cpu: bool, free_steps: int
+) -> Iterator[Row]:
+    """All that a new step holds at its worst: weights, buffers, graphs and the optimiser's state."""
+    nudged = max(2, subject.settings.nudged_steps * free_steps // subject.settings.free_steps)
+    changes = {"free_steps": free_steps, "nudged_steps": nudged, "diverged_above": 1e30}
+    batch, _ = subject.batch(), subject.block
+    for name in names:
+
+        def twice(name: str = name) -> None:  # the optimiser's state comes with the first update
+            step = make_step(subject, name, compile_on_cpu, **changes)
+            step(batch)
+            step(batch)
+
+        try:
+            if subject.device.type != "cuda" and name not in OTHERS and "cmp" in levers_of(name):
+                raise Unsupported("compiled code's memory is seen on CUDA only")
+            gc.collect()
+            yield Row(
+                name, "peak_memory", peak_memory(twice, subject.device).above_baseline_bytes, "B"
+            )
+        except Exception as error:
+            yield failure_row(name, "peak_memory", error)
+
+
+def traces(subject: Subject, name: str) -> dict[str, list[float]]:
+    """After each step: the state's residual in float64, and the adjoint's relative error."""
+    batch, exact = subject.batch(), subject.exact().adjoint
+    found: dict[str, list[float]] = {"true_residual": [], "adjoint_error": []}
+    watch = {
+        "free": lambda z: found["true_residual"].append(true_residual(subject.block, batch, z)),
+        "nudged": lambda a: found["adjoint_error"].append(
+            ((a - exact).norm() / exact.norm()).item()
+        ),
+    }
+    endless = {"tolerance": 1e-30} if name == "t80" else {}  # to show all of its budget
+    subject.step(name, **endless).gradient(batch, watch)
+    return found
+
+
+def _outcome_rows(name: str, outcome: Outcome) -> Iterator[Row]:
+    yield Row(name, "residual", outcome.residual, "fraction")
+    yield Row(name, "free_steps_taken", outcome.free_steps, "steps")
+    yield Row(name, "nudged_steps_taken", outcome.nudged_steps, "steps")
