@@ -82,5 +82,7 @@ def storage_bytes(*tensors: Any) -> int:
 
 
 def _storages(tree: Any) -> dict[int, torch.UntypedStorage]:
-    found = (leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor))
+    tensors = (leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor))
+    # Forward-mode derivatives make zero tensors, which have no memory.
+    found = (tensor.untyped_storage() for tensor in tensors if not tensor._is_zerotensor())
     return {storage.data_ptr(): storage for storage in found}

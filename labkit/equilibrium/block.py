@@ -18,7 +18,8 @@ from torch.nn import functional
 VOCABULARY = 256
 # The norm of a token's embedding. A nudge relative to the state goes as 1 / SIZE², and at this size
 # a beta of 0.02 is small enough to be nearly linear, and large enough to stand above rounding.
-SIZE = 4.5
+SIZE = 7.0
+NORM_EPS, QK_EPS = 1e-5, 1e-4
 Weights = Mapping[str, Tensor]
 
 
@@ -83,22 +84,29 @@ class Force:
 
     def drive(self, w: Weights, z: Tensor) -> Tensor:
         """Attn(LN z) + FFN(LN z), in the dtype of the matrices, for any leading dimensions."""
-        *_, length, width = z.shape
-        h = functional.layer_norm(z, (width,), w["norm_gain"], w["norm_bias"]).to(w["qkv"].dtype)
-        qkv = functional.linear(h, w["qkv"]).view(-1, length, 3, self.heads, width // self.heads)
-        q, k, v = (part.transpose(1, 2) for part in qkv.unbind(2))
+        h = functional.layer_norm(z, z.shape[-1:], w["norm_gain"], w["norm_bias"], NORM_EPS)
+        h = h.to(w["qkv"].dtype)
+        q, k, v = self.heads_of(functional.linear(h, w["qkv"]))
         q, k = (_unit_rms(q) * w["qk_gain"]).to(v.dtype), _unit_rms(k)
         seen = self._attend(q, k, v).transpose(1, 2).reshape(z.shape)
         hidden = functional.gelu(functional.linear(h, w["up"], w["up_bias"].to(h.dtype)))
         attention, ffn = functional.linear(seen, w["mix"]), functional.linear(hidden, w["down"])
         return attention.to(z.dtype) + ffn.to(z.dtype)
 
+    def heads_of(self, qkv: Tensor) -> list[Tensor]:
+        """Queries, keys and values, each (sequences, heads, T, D / heads)."""
+        parts = qkv.view(-1, qkv.shape[-2], 3, self.heads, qkv.shape[-1] // (3 * self.heads))
+        return [part.transpose(1, 2) for part in parts.unbind(2)]
+
     def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if self.fused:
             return functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-        at = torch.arange(q.shape[2], device=q.device)
-        scores = (q * q.shape[3] ** -0.5) @ k.mT
-        return scores.masked_fill(at > at[:, None], -torch.inf).softmax(-1) @ v
+        return causal_shares((q * q.shape[3] ** -0.5) @ k.mT) @ v
+
+
+def causal_shares(scores: Tensor) -> Tensor:
+    at = torch.arange(scores.shape[-1], device=scores.device)
+    return scores.masked_fill(at > at[:, None], -torch.inf).softmax(-1)
 
 
 def check_batch(block: Block, batch: Tensor) -> Tensor:
@@ -130,4 +138,4 @@ def loss_slope(w: Weights, z: Tensor, targets: Tensor) -> Tensor:
 
 
 def _unit_rms(x: Tensor) -> Tensor:
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-4)
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + QK_EPS)

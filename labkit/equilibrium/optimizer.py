@@ -8,7 +8,7 @@ import torch
 
 from .block import MATRICES, SIZE, Block
 
-_DECAY = 0.3  # of the block's matrices, times the learning rate
+_DECAY = 0.2  # of the block's matrices, times the learning rate
 
 
 def make_optimizer(block: Block, learning_rate: float) -> torch.optim.Optimizer:
@@ -17,9 +17,9 @@ def make_optimizer(block: Block, learning_rate: float) -> torch.optim.Optimizer:
         raise ValueError(f"learning_rate is {learning_rate}; it must be finite and at least 0")
     scale, narrow = SIZE * block.width**-0.5, 128 / block.width
     rates = {
-        "token": 12 * scale, "position": 12 * scale, "qkv": narrow, "up": narrow,
-        "mix": 0.75 * scale * narrow, "down": 0.75 * scale * narrow, "readout": 3 / scale * narrow,
-        "norm_gain": 0.3, "qk_gain": 12, "norm_bias": 1, "up_bias": 1, "readout_bias": 12,
+        "token": 8 * scale, "position": 8 * scale, "qkv": narrow, "up": narrow,
+        "mix": scale * narrow, "down": scale * narrow, "readout": 2 / scale * narrow,
+        "norm_gain": 0.3, "qk_gain": 8, "norm_bias": 1, "up_bias": 1, "readout_bias": 8,
     }  # fmt: skip
     groups = []
     for name, value in block.named_parameters():

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from .block import Force, Weights, loss_slope
+from .compiling import compiled
+from .correction import asymmetry
 from .settings import Settings
-from .solver import Diverged, Settled, Solver, Watch, compiled
+from .solver import Diverged, Settled, Solver, Watch
 
 
 class Relaxation(Solver):
@@ -76,13 +78,6 @@ def nudged_step(
     correction: Tensor,
 ) -> Tensor:  # fmt: skip
     return z.add(force(w, z, x) - nudge * loss_slope(w, z, targets) - correction, alpha=eps)
-
-
-def asymmetry(force: Force, w: Weights, at: Tensor, v: Tensor) -> Tensor:
-    """(J - Jᵀ) v. The rest of F is symmetric, so only the drive is differentiated."""
-    by_hand = force.by_hand()  # SDPA has no forward-mode derivative
-    forward = torch.func.jvp(lambda z: by_hand.drive(w, z), (at,), (v,))[1]
-    return forward - torch.func.vjp(lambda z: force.drive(w, z), at)[1](v)[0]
 
 
 class Estimates:

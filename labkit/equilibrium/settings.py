@@ -18,6 +18,7 @@ class Settings:
     tracking: bool = True  # correct at the two states' midpoint, not at the free state
     refresh_every: int = 1  # nudged steps between corrections
     jacobian_penalty: float = 0.1
+    slow_penalty: float = 1.0
     residual_penalty: float = 0.2
 
     def __post_init__(self) -> None:
@@ -27,6 +28,6 @@ class Settings:
         for name in ("eps", "beta", "tolerance", "diverged_above"):
             if not 0 < (value := getattr(self, name)) < math.inf:
                 raise ValueError(f"{name} is {value}; it must be finite and above 0")
-        for name in ("jacobian_penalty", "residual_penalty"):
+        for name in ("jacobian_penalty", "slow_penalty", "residual_penalty"):
             if not 0 <= (value := getattr(self, name)) < math.inf:
                 raise ValueError(f"{name} is {value}; it must be finite and at least 0")

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -63,18 +60,32 @@ class Solver:
 
 @dataclass(frozen=True)
 class Penalties:
-    probe: Tensor  # like z, of unit variance
-    jacobian: Tensor  # the two weights
+    """With J the drive's Jacobian and v unit noise, three terms:
+
+    - `jacobian`: |Jᵀ v|², as a mean over the state's elements. It is Hutchinson's estimate.
+    - `slow`: |(Jᵀ / (1 + c))⁴ v|², as a mean over tokens, differentiated in its last factor. It is
+      near 1 for a token whose relaxation hardly contracts, and near 0 for the others. The first
+      term barely sees one slow direction among hundreds, and alone lets the fixed point be lost.
+    - `residual`: |F| / |z|.
+    """
+
+    noise: Tensor  # (2, B, T, D)
+    jacobian: Tensor
+    slow: Tensor
     residual: Tensor
 
     def of(self, force: Force, w: Weights, z: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-        """F(z), and the penalties there. The squared norm is a mean over the state's elements."""
-        z = z.detach().requires_grad_()
+        """F(z), and the penalties there."""
+        z, decay = z.detach().requires_grad_(), 1 + force.damping
         drive = force.by_hand().drive(w, z)  # SDPA has no second derivative
-        (pulled,) = torch.autograd.grad(drive, z, self.probe, create_graph=True)
-        pushed = x - (1 + force.damping) * z.detach() + drive
-        residual = pushed.norm() / z.detach().norm()
-        return pushed, self.jacobian * pulled.square().mean() + self.residual * residual
+        plain, slow = self.noise
+        for _ in range(3):
+            slow = torch.autograd.grad(drive, z, slow, retain_graph=True)[0] / decay
+        # The two noises are independent, so one product estimates the sum of both terms.
+        probe = self.jacobian.sqrt() * plain + (self.slow * z.shape[-1]).sqrt() / decay * slow
+        (pulled,) = torch.autograd.grad(drive, z, probe, create_graph=True)
+        pushed = x - decay * z.detach() + drive
+        return pushed, pulled.square().mean() + self.residual * pushed.norm() / z.detach().norm()
 
 
 @torch.enable_grad()
@@ -93,10 +104,3 @@ def weight_gradient(
 def lowered(w: Weights, dtype: torch.dtype | None) -> dict[str, Tensor]:
     """With the block's matrices in `dtype`, which the force then computes in."""
     return {**w, **{name: w[name].to(dtype) for name in MATRICES if dtype}}
-
-
-@functools.lru_cache(maxsize=64)
-def compiled(function: Callable[..., Any], *case: Hashable) -> Callable[..., Any]:
-    """Each case gets its own copy of the code, since torch compiles one copy only eight times."""
-    copy = types.FunctionType(function.__code__.replace(), function.__globals__)
-    return torch.compile(copy, fullgraph=True, dynamic=False)

@@ -51,7 +51,7 @@ class Step:
     ) -> None:  # fmt: skip
         self.block, self.settings = block, settings or Settings()
         self.optimizer = make_optimizer(block, learning_rate)
-        self.jacobian_penalty = self.settings.jacobian_penalty  # training may raise it
+        self._slow_penalty = self.settings.slow_penalty  # training may raise it
         force, kind = Force(block.heads, block.damping), _SOLVERS.get(configuration.strip().lower())
         self._solver = (
             kind(force, self.settings)
@@ -115,11 +115,11 @@ class Step:
         return free
 
     def _penalties(self, z: Tensor) -> Penalties | None:
-        weights = self.jacobian_penalty, self.settings.residual_penalty
+        weights = self.settings.jacobian_penalty, self._slow_penalty, self.settings.residual_penalty
         if not any(weights):
             return None
-        probe = torch.randn(z.shape, generator=self._random, dtype=z.dtype, device=z.device)
-        return Penalties(probe, *z.new_tensor(weights))
+        noise = torch.randn(2, *z.shape, generator=self._random, dtype=z.dtype, device=z.device)
+        return Penalties(noise, *z.new_tensor(weights))
 
     @contextlib.contextmanager
     def _computing(self, batch: Tensor) -> Iterator[Tensor]:

@@ -16,7 +16,7 @@ from .step import Step
 
 LEARNING_RATE = 3e-3
 VALIDATION_SEQUENCES = 192  # at most
-_SLOW_STEPS = 24  # of tuned's free phase
+_SLOW_STEPS = 40  # of tuned's free phase
 _RAISE, _LOWER, _MOST_PENALTY = 1.05, 1.02, 100.0
 _WARM_UP, _REPORTS, _DIVERGED_IN_A_ROW = 30, 20, 10
 
@@ -28,9 +28,8 @@ def train(
 ) -> None:  # fmt: skip
     """In place. With `frozen`, only the embeddings and the read-out learn.
 
-    At a fixed Jacobian penalty the block learns its way out of having a fixed point. So the
-    penalty starts at the settings' own, and rises while the free phase is slow. A step that
-    diverges doubles it, and takes back the update before.
+    The slow penalty starts at the settings' own, and is higher while the free phase is slow. A
+    step that diverges doubles it, and takes back the update before.
     """
     if min(steps, batch_size) < 1:
         raise ValueError(f"steps and batch_size must be at least 1, not {steps} and {batch_size}")
@@ -39,7 +38,7 @@ def train(
     groups = step.optimizer.param_groups
     still = [name not in OUTSIDE and frozen for name in block.weights()]
     rates = [group["lr"] * (not held) for group, held in zip(groups, still, strict=True)]
-    settled, least = copy.deepcopy(block.state_dict()), step.jacobian_penalty
+    settled, least = copy.deepcopy(block.state_dict()), step._slow_penalty
     diverged = in_a_row = 0
     for at in range(steps):
         for group, rate in zip(groups, rates, strict=True):
@@ -57,15 +56,15 @@ def train(
             factor = _RAISE if outcome.free_steps > _SLOW_STEPS else 1 / _LOWER
             text = (
                 f"loss {outcome.loss:.3f}, residual {outcome.residual:.1e}, {outcome.free_steps} "
-                f"free and {outcome.nudged_steps} nudged steps, penalty {step.jacobian_penalty:.2g}"
+                f"free and {outcome.nudged_steps} nudged steps, penalty {step._slow_penalty:.2g}"
             )
         if say and (in_a_row or (at + 1) % max(1, steps // _REPORTS) == 0):
             say(f"step {at + 1}/{steps}: {text}")
-        step.jacobian_penalty = max(least, min(factor * step.jacobian_penalty, _MOST_PENALTY))
+        step._slow_penalty = max(least, min(factor * step._slow_penalty, _MOST_PENALTY))
     block.recipe = {
         "corpus": corpus.name, "corpus_hash": corpus.digest(), "steps": steps,
         "batch_size": batch_size, "learning_rate": learning_rate, "seed": seed, "frozen": frozen,
-        "diverged": diverged, "jacobian_penalty": step.jacobian_penalty,
+        "diverged": diverged, "slow_penalty": step._slow_penalty,
     }  # fmt: skip
 
 

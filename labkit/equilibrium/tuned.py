@@ -20,7 +20,8 @@ from ..hardware.device import runs_triton, using_tf32
 from ..kernels.graphs import capture
 from .anderson import History, mixed
 from .block import Force, Weights, loss_slope
-from .relaxation import asymmetry
+from .compiling import compiled
+from .correction import asymmetry
 from .settings import Settings
 from .solver import (
     Diverged,
@@ -28,7 +29,6 @@ from .solver import (
     Settled,
     Solver,
     Watch,
-    compiled,
     lowered,
     weight_gradient,
 )

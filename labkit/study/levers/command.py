@@ -32,7 +32,6 @@ def train_block(
     except Diverged as error:
         say(f"labkit: {error}; try a lower --learning-rate")
         return 1
-    say(
-        f"Validation loss {loss:.3f} nats a byte; a bigram's is {bigram_loss(corpus, sequences):.3f}"
-    )
+    bigram = bigram_loss(corpus, sequences)
+    say(f"Validation loss {loss:.3f} nats a byte; a bigram's is {bigram:.3f}")
     return 0

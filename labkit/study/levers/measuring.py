@@ -119,7 +119,7 @@ def batch_rows(
 def memory_rows(
     subject: Subject, names: Sequence[str], compile_on_cpu: bool, free_steps: int
 ) -> Iterator[Row]:
-    """All that a new step holds at its worst: weights, buffers, graphs and the optimiser's state."""
+    """The most that a new step holds: weights, buffers, graphs and the optimiser's state."""
     nudged = max(2, subject.settings.nudged_steps * free_steps // subject.settings.free_steps)
     changes = {"free_steps": free_steps, "nudged_steps": nudged, "diverged_above": 1e30}
     batch, _ = subject.batch(), subject.block
