@@ -114,6 +114,13 @@ def test_the_manuals_own_study_runs(tmp_path):
     assert read_run(tmp_path / "out" / "matmul").results["size"].tolist() == [16, 32]
 
 
+def test_the_manuals_ablation_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(examples("ablation.md")[0], names := {})
+    assert {row.status for row in names["rows"]} == {"ok"}
+    assert {path.stem for path in tmp_path.iterdir()} == {"step_time", "pareto", "effects"}
+
+
 @pytest.mark.parametrize(
     ("page", "printed"),
     [
@@ -124,6 +131,7 @@ def test_the_manuals_own_study_runs(tmp_path):
         ("devices.md", "h100-sxm 3350.0 989.4"),
         ("cost.md", "memory-bound"),
         ("decoder.md", "torch.Size([2, 1000])"),
+        ("equilibrium.md", "cosine 1.000"),
     ],
 )
 def test_the_manuals_examples_run(page, printed, capsys, monkeypatch):

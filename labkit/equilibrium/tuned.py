@@ -90,7 +90,7 @@ class Tuned(Solver):
         self, step: Callable[[], Tensor], noise: float, estimate: Callable[[], Tensor],
         watch: Watch | None,
     ) -> Settled:  # fmt: skip
-        seen = watch and (lambda: watch(estimate()))
+        seen = (lambda: watch(estimate())) if watch else None
         budget = 2 * self.settings.nudged_steps
         residual, steps = settle(step, NUDGED_TOLERANCE, min(noise, 0.5), budget, seen)
         if not residual < 1:

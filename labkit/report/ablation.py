@@ -87,7 +87,8 @@ def _time_figure(times: pd.DataFrame, speedups: pd.Series, title: str) -> Figure
     ]
     with new_figure(PAGE_IN, 1 + 0.17 * len(times)) as (figure, axes):
         _bars(axes, times, texts, scale, np.where(times["peer"], "#999999", nth_style(0).color))
-        axes.set_xlabel(f"time ({unit}), with 95% intervals; in brackets, the speed over base")
+        intervals = ", with 95% intervals" * bool(times["low"].notna().any())
+        axes.set_xlabel(f"time ({unit}){intervals}; in brackets, the speed over base")
         figure.suptitle(title, wrap=True)
     return figure
 
@@ -140,7 +141,8 @@ def _effects_figure(
                           max(0, gains.fillna(0).max()) + 0.6 * reach)  # fmt: skip
         accuracy.axvline(0, color="black", linewidth=0.6)
         accuracy.set_yticks(range(len(levers)), levers)
-        accuracy.locator_params("x", nbins=3)
+        accuracy.locator_params("x", nbins=2)
+        accuracy.xaxis.set_major_formatter(lambda x, _: f"{x:.6f}".rstrip("0").rstrip("."))
         accuracy.set(title="Alone: accuracy", xlabel="cosine less base's", ylim=speed.get_ylim())
         _draw_pairs(pairs, levers, interactions)
         figure.suptitle(title, wrap=True)

@@ -141,8 +141,10 @@ def _block_mask(rule: Any, rows: int, queries: int, keys: int, device: torch.dev
         return part.kv_num_blocks, part.kv_indices, part.full_kv_num_blocks, part.full_kv_indices
 
     strips = [strip(start) for start in range(0, queries, size)]
-    tables: Any = [torch.cat(parts, 2) for parts in zip(*strips, strict=True)]
-    return BlockMask.from_kv_blocks(*tables, mask_mod=rule, seq_lengths=(queries, keys))
+    counts, at, full_counts, full_at = (torch.cat(parts, 2) for parts in zip(*strips, strict=True))
+    return BlockMask.from_kv_blocks(
+        counts, at, full_counts, full_at, mask_mod=rule, seq_lengths=(queries, keys)
+    )
 
 
 def _labkit(call: Call) -> Form:
