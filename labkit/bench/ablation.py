@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..results import Row
-from .outcomes import WrongResult, failure_row, relative_error
+from .outcomes import WrongResult, failure_row, in_float64, relative_error
 from .samplers import Work, now_us
 from .timing import Timing, ratio_row, time_variants
 
@@ -45,13 +46,15 @@ def ablate(
     """`make(**levers)`, with each true or false, gives a function that returns a tensor.
 
     A lever that is not in `changing` must leave the result within `tolerance`. Cosines are against
-    `reference`, by default `base`'s result. Other keywords go to `time_variants`.
+    `reference`, by default `base`'s result. Other keywords go to `time_variants`. If `base` fails,
+    its error is raised; any other combination that fails loses only its own rows.
     """
     grid = lever_grid(levers, more)
     _require_known(changing, levers)
     ablation = Ablation(levers, changing, reference, tolerance)
     for name, on in grid.items():
-        ablation.add(name, lambda on=on: make(**{x: x in on for x in levers}), on)  # type: ignore[misc]
+        own = functools.partial(make, **{lever: lever in on for lever in levers})
+        ablation.add(name, own, on, required=not on)
     timing.setdefault("eager", list(grid))  # a user's function may wait for the GPU
     return [*ablation.rows, *ablation.time(torch.device(device), **timing)]
 
@@ -73,7 +76,7 @@ class Ablation:
 
     def add(
         self, name: str, make: Callable[[], Any], on: frozenset[str] | None = None,
-        result: Callable[[Any], Tensor] = lambda work: work(),
+        result: Callable[[Any], Tensor] = lambda work: work(), required: bool = False,
     ) -> None:  # fmt: skip
         """One that fails loses only its own rows. A peer has no levers, and no parity check."""
         try:
@@ -84,13 +87,29 @@ class Ablation:
             rows = [Row(name, "first_call", (now_us() - start) / 1e6, "s", clock="wall")]
             rows += self._checked(name, found, on)
         except Exception as error:
+            if required:
+                raise
             self.rows.append(failure_row(name, "latency", error))
         else:
             self.works[name] = work
             self.rows += rows
 
     def time(self, device: torch.device, **timing: Any) -> Iterator[Row]:
-        times = time_variants(self.works, device, **timing) if self.works else {}
+        """One that fails now leaves `works`."""
+        failed: dict[str, Row] = {}
+
+        def guarded(name: str) -> None:
+            try:
+                if name not in failed:
+                    self.works[name]()
+            except Exception as error:
+                failed[name] = failure_row(name, "latency", error)
+
+        calls = {name: functools.partial(guarded, name) for name in self.works}
+        times = time_variants(calls, device, **timing) if calls else {}
+        for name, row in failed.items():
+            del times[name], self.works[name]
+            yield row
         for name, own in times.items():
             yield own.row(name, "latency")
             if "base" in times and name != "base":
@@ -121,7 +140,7 @@ class Ablation:
 def accuracy_rows(name: str, found: Tensor, reference: Tensor) -> list[Row]:
     if found.shape != reference.shape:
         raise WrongResult(f"shape {list(found.shape)}, not {list(reference.shape)}")
-    a, b = (x.detach().cpu().double().flatten() for x in (found, reference))
+    a, b = (x.flatten() for x in in_float64(found, reference))
     if not b.norm() > 0:
         raise WrongResult("the reference is zero or not finite, so nothing can be checked by it")
     cosine = (a @ b / (a.norm() * b.norm())).nan_to_num().clamp(-1, 1).item()

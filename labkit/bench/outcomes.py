@@ -20,8 +20,16 @@ def relative_error(result: Tensor, reference: Tensor) -> float:
     """|result - reference| / |reference| in the 2-norm: 1 for zeros, infinite for a NaN."""
     if result.shape != reference.shape:
         raise WrongResult(f"shape {list(result.shape)}, not {list(reference.shape)}")
-    result, reference = (t.detach().cpu().double() for t in (result, reference))
+    result, reference = in_float64(result, reference)
     return ((result - reference).norm() / reference.norm()).nan_to_num(torch.inf, torch.inf).item()
+
+
+def in_float64(*tensors: Tensor) -> list[Tensor]:
+    """On the CPU. If any is complex, each number becomes its two parts."""
+    own = [tensor.detach().cpu() for tensor in tensors]
+    if any(tensor.is_complex() for tensor in own):
+        return [torch.view_as_real(x.to(torch.complex128).resolve_conj()) for x in own]
+    return [tensor.double() for tensor in own]
 
 
 def failure_row(variant: str, metric: str, error: Exception) -> Row:

@@ -13,9 +13,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from .block import VOCABULARY
+from .block import VOCABULARY, Block
 
 LIMIT_BYTES = 2**28
+_DEFAULT = "pydoc_data"
 _MARKS = {  # UTF-32's little-endian mark begins with UTF-16's
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
     "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
@@ -39,6 +40,11 @@ class Corpus:
 
     def digest(self) -> str:
         return hashlib.sha256(self.training.numpy().tobytes()).hexdigest()[:16]
+
+    def taught(self, block: Block) -> bool:
+        """Whether it was trained on this text. Any version of Python's reference counts as that."""
+        name, digest = (block.recipe.get(key) for key in ("corpus", "corpus_hash"))
+        return digest == self.digest() or name == self.name == _DEFAULT
 
     def batch(self, size: int, length: int, seed: int = 0) -> Tensor:
         """(size, length + 1) bytes from random places in the training text."""
@@ -100,7 +106,7 @@ def _python_reference() -> Corpus:
             if (words := " ".join(paragraph.split())) and words not in seen:
                 seen.add(words)
                 parts[zlib.crc32(words.encode()) % 10 == 0].append(paragraph.rstrip())
-    return Corpus("pydoc_data", *(_tensor("\n\n".join(part).encode()) for part in parts))
+    return Corpus(_DEFAULT, *(_tensor("\n\n".join(part).encode()) for part in parts))
 
 
 def _as_utf8(raw: bytes, path: Path) -> bytes:

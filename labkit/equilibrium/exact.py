@@ -14,7 +14,7 @@ from .relaxation import free_step
 from .settings import Settings
 from .solver import Diverged, weight_gradient
 
-_RESIDUAL, _MOST_STEPS = 1e-11, 1000
+_RESIDUAL, _ROUNDS, _MIXED_STEPS, _PLAIN_STEPS = 1e-11, 8, 200, 400
 
 
 @dataclass(frozen=True)
@@ -92,10 +92,14 @@ def _in_float64(block: Block) -> tuple[Force, Weights]:
 
 
 def _solve(phase: str, push: Callable[[Tensor], Tensor], z: Tensor, damping: float) -> Tensor:
-    history = History.like(z)
-    for _ in range(_MOST_STEPS):
-        pushed = push(z)
-        if (residual := (pushed.norm() / z.norm().clamp(min=1e-300)).item()) <= _RESIDUAL:
-            return z
-        z = mixed(history, z, pushed, damping)
-    raise Diverged(phase, residual, _MOST_STEPS)
+    """Anderson steps stall where the force is small but not zero. Plain steps pass through."""
+    for _ in range(_ROUNDS):
+        trial, history = z, History.like(z)
+        for _ in range(_MIXED_STEPS):
+            pushed = push(trial)
+            if (residual := (pushed.norm() / trial.norm().clamp(min=1e-300)).item()) <= _RESIDUAL:
+                return trial
+            trial = mixed(history, trial, pushed, damping)
+        for _ in range(_PLAIN_STEPS):
+            z = z + push(z) / (2 + 2 * damping)
+    raise Diverged(phase, residual, _ROUNDS * (_MIXED_STEPS + _PLAIN_STEPS))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
@@ -15,6 +16,10 @@ from .correction import asymmetry
 from .settings import Settings
 from .solver import Diverged, Settled, Solver, Watch
 
+# TF32 can hold the residual just above the tolerance. One that is below this noise, and has hardly
+# fallen in so many steps, ends the free phase: more steps would only make `base` look slower.
+_TF32_NOISE, _STALL = 1e-3, 10
+
 
 class Relaxation(Solver):
     def __init__(self, force: Force, settings: Settings, levers: Collection[str] = ()) -> None:
@@ -25,11 +30,15 @@ class Relaxation(Solver):
 
     def free(self, w: Weights, x: Tensor, watch: Watch | None = None) -> Settled:
         s, z, step = self.settings, self.force.start(x), self._prepared(free_step, x)
+        noise, earlier = _TF32_NOISE * _rounds_to_tf32(x), deque[Tensor](maxlen=_STALL + 1)
         for taken in range(2 * s.free_steps + 1):
             moved, pushed = step(self.force, s.eps, w, z, x)
+            if taken >= s.free_steps - _STALL:
+                earlier.append(pushed.norm() / z.norm())
             if taken >= s.free_steps:
-                residual = (pushed.norm() / z.norm()).item()
-                if not residual > s.tolerance or taken == 2 * s.free_steps:
+                residual = earlier[-1].item()
+                stalled = len(earlier) > _STALL and noise > residual > 0.98 * earlier[0]
+                if not residual > s.tolerance or stalled or taken == 2 * s.free_steps:
                     break
             z = moved
             if watch:
@@ -64,8 +73,19 @@ class Relaxation(Solver):
         return [first, correct(self.force, w, middle, minus - middle)]
 
     def _prepared(self, function: Callable[..., Any], x: Tensor) -> Callable[..., Any]:
-        case = self.force, self.settings.eps, x.shape, x.dtype, x.device
-        return compiled(function, *case) if "cmp" in self._levers else function
+        if "cmp" not in self._levers:
+            return function
+        own = compiled(function, self.force, self.settings.eps, x.shape, x.dtype, x.device)
+        self.compiled.add(own)
+        return own
+
+
+def _rounds_to_tf32(x: Tensor) -> bool:
+    return (
+        x.is_cuda
+        and x.dtype == torch.float32
+        and torch.cuda.get_device_capability(x.device)[0] >= 8
+    )
 
 
 def free_step(force: Force, eps: float, w: Weights, z: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .block import MATRICES, Force, Weights, embed, mean_loss
+from .compiling import Compiled
 from .settings import Settings
 
 Watch = Callable[[Tensor], None]  # sees a phase's estimate after each step
@@ -42,6 +43,7 @@ class Solver:
 
     def __init__(self, force: Force, settings: Settings) -> None:
         self.force, self.settings = force, settings
+        self.compiled: set[Compiled] = set()  # what it has used, whoever compiled it
 
     def free(self, w: Weights, x: Tensor, watch: Watch | None = None) -> Settled:
         raise NotImplementedError
@@ -74,8 +76,10 @@ class Penalties:
     slow: Tensor
     residual: Tensor
 
-    def of(self, force: Force, w: Weights, z: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-        """F(z), and the penalties there."""
+    def of(
+        self, force: Force, w: Weights, z: Tensor, x: Tensor, precise: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """F(z), and the penalties there. `precise` is F(z), where `w` is too coarse to give it."""
         z, decay = z.detach().requires_grad_(), 1 + force.damping
         drive = force.by_hand().drive(w, z)  # SDPA has no second derivative
         plain, slow = self.noise
@@ -85,6 +89,8 @@ class Penalties:
         probe = self.jacobian.sqrt() * plain + (self.slow * z.shape[-1]).sqrt() / decay * slow
         (pulled,) = torch.autograd.grad(drive, z, probe, create_graph=True)
         pushed = x - decay * z.detach() + drive
+        if precise is not None:
+            pushed = pushed - pushed.detach() + precise
         return pushed, pulled.square().mean() + self.residual * pushed.norm() / z.detach().norm()
 
 
@@ -96,7 +102,8 @@ def weight_gradient(
     """Of the mean loss: the read-out's own, plus the adjoint times dF/dw."""
     leaves = {name: value.detach().requires_grad_() for name, value in w.items()}
     own, x, targets = lowered(leaves, dtype), embed(leaves, batch[:, :-1]), batch[:, 1:]
-    pushed, extra = penalties.of(force, own, z, x) if penalties else (force(own, z, x), 0.0)
+    precise = force(w, z, x.detach()) if penalties and dtype else None
+    pushed, extra = penalties.of(force, own, z, x, precise) if penalties else (force(own, z, x), 0)
     total = mean_loss(leaves, z, targets) + (adjoint * pushed).sum() / targets.numel() + extra
     return dict(zip(leaves, torch.autograd.grad(total, list(leaves.values())), strict=True))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Callable
 
@@ -29,7 +30,8 @@ def train(
     """In place. With `frozen`, only the embeddings and the read-out learn.
 
     The slow penalty starts at the settings' own, and is higher while the free phase is slow. A
-    step that diverges doubles it, and takes back the update before.
+    step that diverges doubles it, and takes back the update before. After too many in a row it
+    raises `Diverged`, and leaves the last weights that settled.
     """
     if min(steps, batch_size) < 1:
         raise ValueError(f"steps and batch_size must be at least 1, not {steps} and {batch_size}")
@@ -40,6 +42,12 @@ def train(
     rates = [group["lr"] * (not held) for group, held in zip(groups, still, strict=True)]
     settled, least = copy.deepcopy(block.state_dict()), step._slow_penalty
     diverged = in_a_row = 0
+    held_out = corpus.held_out(block.length, batch_size)
+    held_out = held_out[torch.arange(batch_size) % len(held_out)]  # a new shape would compile again
+    block.recipe = {
+        "corpus": corpus.name, "corpus_hash": corpus.digest(), "steps": steps,
+        "batch_size": batch_size, "learning_rate": learning_rate, "seed": seed, "frozen": frozen,
+    }  # fmt: skip
     for at in range(steps):
         for group, rate in zip(groups, rates, strict=True):
             group["lr"] = rate * min((at + 1) / _WARM_UP, 1, 2.5 * (1 - at / steps))
@@ -50,6 +58,7 @@ def train(
             block.load_state_dict(settled)
             diverged, in_a_row, factor, text = diverged + 1, in_a_row + 1, 2.0, str(error)
             if in_a_row == _DIVERGED_IN_A_ROW or diverged == steps:
+                block.recipe["steps"] = at + 1
                 raise
         else:
             settled, in_a_row = before, 0
@@ -59,13 +68,11 @@ def train(
                 f"free and {outcome.nudged_steps} nudged steps, penalty {step._slow_penalty:.2g}"
             )
         if say and (in_a_row or (at + 1) % max(1, steps // _REPORTS) == 0):
+            with contextlib.suppress(Diverged):
+                text += f"; held-out loss {step.loss(held_out):.3f}"
             say(f"step {at + 1}/{steps}: {text}")
         step._slow_penalty = max(least, min(factor * step._slow_penalty, _MOST_PENALTY))
-    block.recipe = {
-        "corpus": corpus.name, "corpus_hash": corpus.digest(), "steps": steps,
-        "batch_size": batch_size, "learning_rate": learning_rate, "seed": seed, "frozen": frozen,
-        "diverged": diverged, "slow_penalty": step._slow_penalty,
-    }  # fmt: skip
+    block.recipe |= {"diverged": diverged, "slow_penalty": step._slow_penalty}
 
 
 def fresh_block(width: int, heads: int, length: int, seed: int) -> Block:

@@ -20,7 +20,7 @@ from ..hardware.device import runs_triton, using_tf32
 from ..kernels.graphs import capture
 from .anderson import History, mixed
 from .block import Force, Weights, loss_slope
-from .compiling import compiled
+from .compiling import Compiled, compiled
 from .correction import asymmetry
 from .settings import Settings
 from .solver import (
@@ -48,7 +48,7 @@ class Tuned(Solver):
 
     def free(self, w: Weights, x: Tensor, watch: Watch | None = None) -> Settled:
         if not hasattr(self, "space") or not self.space.fits(x):
-            self.space = Workspace(w, x)
+            self.space = Workspace(w, x, self.compiled)
         s, space, taken, residual = self.settings, self.space, 0, math.inf
         space.load(w)
         x, z = space.hold("x", x), space.hold("z", self.force.start(x))
@@ -143,8 +143,8 @@ def settle(
 class Workspace:
     """Buffers at fixed addresses for one shape of batch, and the CUDA graphs that use them."""
 
-    def __init__(self, w: Weights, x: Tensor) -> None:
-        self._case = x.shape, x.dtype, x.device
+    def __init__(self, w: Weights, x: Tensor, used: set[Compiled]) -> None:
+        self._case, self._used = (x.shape, x.dtype, x.device), used
         self.fast = runs_triton(x.device) and x.dtype == torch.float32
         own = {name: value.clone() for name, value in w.items()}
         self.weights = {torch.float16: lowered(own, torch.float16)} if self.fast else {}
@@ -176,7 +176,7 @@ class Workspace:
             self._histories[state.shape] = History.like(state)
         history, kind = self._histories[state.shape], (function, w["qkv"].dtype)
         if self.fast:
-            function = compiled(*kind, force, *self._case)
+            self._used.add(function := compiled(*kind, force, *self._case))
 
         def work() -> Tensor:
             with using_tf32(kind[1] == torch.float16):

@@ -158,8 +158,9 @@ def _draw_pairs(axes: Axes, levers: list[str], interactions: pd.DataFrame) -> No
     reach = max(0.2, np.log(interactions["value"]).abs().max())
     for pair, row in zip(interactions.index, interactions.itertuples(), strict=True):
         column, line = sorted(levers.index(lever) for lever in pair.split("+"))
-        cells[line - 1, column] = np.log(row.value)
-        text = f"{row.value:.2f}" if row.low > 1 or row.high < 1 else f"({row.value:.2f})"
+        clear = row.low > 1 or row.high < 1
+        cells[line - 1, column] = np.log(row.value) * clear
+        text = f"{row.value:.2f}" if clear else f"({row.value:.2f})"
         axes.text(column, line - 1, text, ha="center", va="center", size=6.5)
     axes.imshow(cells, cmap="RdBu", vmin=-2 * reach, vmax=2 * reach, aspect="auto")
     axes.set_xticks(range(len(cells)), levers[:-1])

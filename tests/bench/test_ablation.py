@@ -82,3 +82,24 @@ def test_the_front_holds_what_nothing_faster_matches():
     times = pd.Series({"slow": 9, "fast": 1, "twin": 2, "worse": 3})
     cosines = pd.Series({"slow": 0.999, "fast": 0.9, "twin": 0.900001, "worse": 0.8})
     assert pareto_front(times, cosines) == ["fast", "slow"]
+
+
+def test_one_that_fails_while_it_is_timed_loses_only_its_own_times():
+    def make(a, b):
+        calls = iter(range(2 if a and b else 10**9))
+        return lambda: torch.ones(1 + 0 * next(calls))
+
+    rows = by_name(bench.ablate(make, ["a", "b"], "cpu", samples=2))
+    statuses = {name: row.status for (name, metric), row in rows.items() if metric == "latency"}
+    assert statuses == {"base": "ok", "a": "ok", "b": "ok", "a+b": "failed"}
+
+
+def test_bases_own_error_is_raised(make):
+    with pytest.raises(TypeError, match="unexpected keyword argument 'd'"):
+        bench.ablate(make, ["a", "b", "d"], "cpu")
+
+
+def test_both_parts_of_a_complex_result_are_checked():
+    z = torch.tensor([1 + 1j])
+    rows = bench.ablate(lambda a: z.conj if a else z.clone, ["a"], "cpu", samples=1)
+    assert by_name(rows)["a", "latency"].status == "wrong"

@@ -9,9 +9,9 @@ from torch.profiler import ProfilerActivity, profile
 from labkit.bench import peak_memory, relative_error
 from labkit.equilibrium import Diverged, Settings, Step, exact_gradient, relaxation
 from labkit.equilibrium.block import Force, embed
-from labkit.equilibrium.exact import finite_difference_error, flat, true_residual
+from labkit.equilibrium.exact import _solve, finite_difference_error, flat, true_residual
 from labkit.equilibrium.levers import OTHERS
-from labkit.equilibrium.solver import Penalties
+from labkit.equilibrium.solver import Penalties, weight_gradient
 
 
 @pytest.fixture(scope="module")
@@ -56,6 +56,8 @@ def test_compiling_keeps_the_gradient(case):
     with torch.compiler.set_stance(force_backend="eager"):
         before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
         found = gradient(*case[:2], "full")
+        (later := Step(case[0], "sd+cmp", Settings(**SHORT))).gradient(case[1])
+        assert [code.seconds > 0 for code in later._solver.compiled] == [True] * 3
         assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == before + 3
     assert relative_error(found, gradient(*case[:2], "t80+avg")) < 1e-11
 
@@ -107,6 +109,33 @@ def test_the_residual_is_that_of_the_state_that_is_used(case, name):
     assert outcome.free_steps == len(states)
     assert outcome.residual == pytest.approx(true_residual(block, batch, states[-1]))
     assert outcome.residual <= 1e-5 < true_residual(block, batch, states[-2])
+
+
+@pytest.mark.parametrize(("tf32", "steps"), [(False, 80), (True, 40)])
+def test_steps_are_not_spent_on_a_residual_that_tf32_holds_up(case, tf32, steps, monkeypatch):
+    monkeypatch.setattr(relaxation, "_rounds_to_tf32", lambda _: tf32)
+    monkeypatch.setattr(relaxation, "free_step", lambda force, eps, w, z, x: (z, 2e-4 * z))
+    step = Step(case[0], "base", Settings(free_steps=40, nudged_steps=1))
+    assert step.gradient(case[1]).free_steps == steps
+
+
+def test_the_reference_passes_a_place_where_the_force_nearly_vanishes():
+    def push(z):  # nearly zero at 1, and zero at 2
+        return ((z - 1) ** 2 + 1e-4) * (2 - z)
+
+    start = torch.full((1, 1), 0.99, dtype=torch.float64)
+    assert _solve("free", push, start, 1.0).item() == pytest.approx(2)
+
+
+def test_the_residual_penalty_has_its_direction_in_bfloat16_too():
+    block, batch = toy(torch.float32)
+    z, w = exact_gradient(block, batch).state.float() * 1.0001, block.weights()
+    only = Penalties(torch.zeros(2, *z.shape), *torch.tensor([0.0, 0, 1]))
+    found = (
+        weight_gradient(Force(2, 1.0), w, batch, z, 0 * z, only, dtype)["down"]
+        for dtype in (torch.bfloat16, None)
+    )
+    assert relative_error(*found) < 0.02
 
 
 def test_the_snapshot_is_the_most_settled_and_the_average_is_the_plateaus():

@@ -93,6 +93,25 @@ def test_the_command_writes_a_block_and_replaces_none(tmp_path, capfd):
     assert path.read_bytes() == stored
 
 
+def test_a_training_that_diverges_keeps_its_weights_beside_the_old_block(tmp_path, monkeypatch):
+    def diverges(step, batch):
+        raise Diverged("free", 1.0, 300)
+
+    monkeypatch.setattr(Step, "__call__", diverges)
+    (path := tmp_path / "b.safetensors").write_text("old")
+    assert main(["train-block", str(path), *TINY, "--overwrite"]) == 1
+    assert path.read_text() == "old"
+    assert load_block(tmp_path / "b.diverged.safetensors").recipe["steps"] == 10
+
+
+def test_a_block_knows_its_text_by_content(tmp_path):
+    for name, text in ("a", "ab"), ("b", "ab"):
+        (tmp_path / name).write_text(text * 50)
+    train(block := fresh_block(8, 2, 4, 0), read_corpus(tmp_path / "a"), 1, 2)
+    (tmp_path / "a").write_text("cd" * 50)
+    assert [read_corpus(tmp_path / name).taught(block) for name in "ab"] == [False, True]
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [({"format": 2}, "its format is 2"), ({"width": 4}, "size mismatch"), (None, "not a block")],

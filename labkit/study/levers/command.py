@@ -6,8 +6,16 @@ import os
 from pathlib import Path
 
 from ...bench.progress import say
-from ...equilibrium import Diverged, load_block, read_corpus, save_block, train
-from ...equilibrium.corpus import bigram_loss
+from ...equilibrium import (
+    Block,
+    Diverged,
+    exact_gradient,
+    load_block,
+    read_corpus,
+    save_block,
+    train,
+)
+from ...equilibrium.corpus import Corpus, bigram_loss
 from ...equilibrium.training import VALIDATION_SEQUENCES, fresh_block, validation_loss
 from ...hardware.device import device_name, resolve_device
 
@@ -22,16 +30,30 @@ def train_block(
         raise ValueError(f"{file} exists; pass --overwrite to replace it")
     corpus, where = read_corpus(text), resolve_device(device)
     block = fresh_block(width, heads, length, seed).to(where)
+    status = 0
     try:
         train(block, corpus, steps, batch_size, learning_rate=learning_rate, seed=seed, say=say)
-        block.recipe["device"] = device_name(where)
-        save_block(block, file)
-        say(f"Wrote {file}")
-        sequences = corpus.held_out(length, VALIDATION_SEQUENCES)
-        loss = validation_loss(load_block(file).to(where), sequences, batch_size)
     except Diverged as error:
         say(f"labkit: {error}; try a lower --learning-rate")
+        # Beside FILE, so that a failed run never replaces a good block.
+        file, status = file.with_name(f"{file.stem}.diverged{file.suffix}"), 1
+    block.recipe["device"] = device_name(where)
+    save_block(block, file)
+    say(f"Wrote {file}" + ", the last weights that settled" * status)
+    return status or _report(load_block(file).to(where), corpus, batch_size)
+
+
+def _report(block: Block, corpus: Corpus, batch_size: int) -> int:
+    sequences = corpus.held_out(block.length, VALIDATION_SEQUENCES)
+    try:
+        loss = validation_loss(block, sequences, batch_size)
+        rate = exact_gradient(block, sequences[:batch_size]).contraction
+    except Diverged as error:
+        say(f"labkit: the block does not settle on held-out text: {error}")
         return 1
     bigram = bigram_loss(corpus, sequences)
     say(f"Validation loss {loss:.3f} nats a byte; a bigram's is {bigram:.3f}")
+    say(f"A plain step multiplies the residual by {rate:.3f}")
+    if not loss < bigram:
+        say("labkit: the block is no better than a bigram; change --steps or --learning-rate")
     return 0

@@ -1,20 +1,19 @@
-"""Time, accuracy, memory and convergence of the configurations, on one subject."""
+"""Time, accuracy and convergence of the configurations, on one subject."""
 
 from __future__ import annotations
 
 import functools
-import gc
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
-from ...bench import Timing, Unsupported, failure_row, peak_memory, relative_error
+from ...bench import Timing, Unsupported, failure_row, relative_error
 from ...bench.ablation import Ablation, accuracy_rows, lever_grid, name_of
 from ...bench.memory import require_memory
 from ...bench.samplers import SpanLog
-from ...equilibrium import Step
+from ...equilibrium import Diverged, Step
 from ...equilibrium.exact import flat, true_residual
 from ...equilibrium.levers import CHANGING, EIGHT, LEVERS, OTHERS, levers_of
 from ...equilibrium.step import PHASES, Outcome
@@ -36,9 +35,12 @@ def chosen_configurations(names: Sequence[str] | None) -> list[str]:
     return sorted(set(own), key=lambda name: (name in OTHERS, place.get(name, len(order)), name))
 
 
+def has_cmp(name: str) -> bool:
+    return name not in OTHERS and "cmp" in levers_of(name)
+
+
 def make_step(subject: Subject, name: str, compile_on_cpu: bool, **changes: Any) -> Step:
-    compiles = name not in OTHERS and "cmp" in levers_of(name)
-    if compiles and subject.device.type != "cuda" and not compile_on_cpu:
+    if has_cmp(name) and subject.device.type != "cuda" and not compile_on_cpu:
         raise Unsupported("compiling for a CPU is slow, so it runs only if configurations names it")
     if name == "backprop":
         steps = changes.get("free_steps", subject.settings.free_steps)
@@ -71,8 +73,13 @@ class _Timed:
 def step_rows(
     subject: Subject, names: Sequence[str], compile_on_cpu: bool, samples: int
 ) -> Iterator[Row]:
-    device, reference = subject.device, flat(subject.exact().gradient)
-    plain, precise = subject.step("base"), subject.step("base")
+    """Without the reference there are no cosines, but the times stand."""
+    try:
+        reference = flat(subject.exact().gradient)
+    except Diverged as error:
+        yield failure_row("exact", "cosine", error)
+        reference = None
+    device, plain, precise = subject.device, subject.step("base"), subject.step("base")
     precise.block.double()
     own, unrounded = (flat(x.gradient(subject.batch()).gradient) for x in (plain, precise))
     rounding = relative_error(own, unrounded)
@@ -83,11 +90,16 @@ def step_rows(
     for name in names:
         make = functools.partial(_Timed, subject, name, compile_on_cpu)
         ablation.add(name, make, None if name in OTHERS else levers_of(name), _Timed.gradient)
-    yield from ablation.rows
+    against_base = ("cosine", "norm_ratio") if reference is None else ()
+    yield from (row for row in ablation.rows if row.metric not in against_base)
     for name, work in ablation.works.items():
         yield from _outcome_rows(name, work.outcome)
         residual = true_residual(subject.block, subject.batch(), work.state)
         yield Row(name, "true_residual", residual, "fraction")
+        if used := work.step._solver.compiled:
+            note = "from torch's cache" * any(code.from_cache for code in used)
+            seconds = sum(code.seconds for code in used)
+            yield Row(name, "compile_time", seconds, "s", clock="wall", note=note)
     timing = {"cache": "cold", "eager": names, "warmup_calls": 0, "samples": samples}
     yield from ablation.time(device, **timing)
     clock = "device" if device.type == "cuda" else "wall"
@@ -101,12 +113,17 @@ def step_rows(
 def batch_rows(
     subject: Subject, names: Sequence[str], compile_on_cpu: bool, index: int
 ) -> Iterator[Row]:
-    """Accuracy on another batch, and that of `hf+sd` with no correction."""
-    reference = flat(subject.exact(index).gradient)
-    for name in [*names, "uncorrected"]:
+    """Accuracy on a batch; also of `hf+sd` with no correction, and of `tuned` with no rounding."""
+    exact = subject.exact(index)
+    yield Row("trained", "contraction", exact.contraction, "x")
+    reference = flat(exact.gradient)
+    for name in [*names, "uncorrected", "tuned_float64"]:
         try:
             if name == "uncorrected":
                 step = subject.step("hf+sd", corrected=False)
+            elif name == "tuned_float64":
+                step = subject.step("tuned")
+                step.block.double()
             else:
                 step = make_step(subject, name, compile_on_cpu)
             outcome = step.gradient(subject.batch(index))
@@ -114,31 +131,6 @@ def batch_rows(
             yield from _outcome_rows(name, outcome)
         except Exception as error:
             yield failure_row(name, "cosine", error)
-
-
-def memory_rows(
-    subject: Subject, names: Sequence[str], compile_on_cpu: bool, free_steps: int
-) -> Iterator[Row]:
-    """The most that a new step holds: weights, buffers, graphs and the optimiser's state."""
-    nudged = max(2, subject.settings.nudged_steps * free_steps // subject.settings.free_steps)
-    changes = {"free_steps": free_steps, "nudged_steps": nudged, "diverged_above": 1e30}
-    batch, _ = subject.batch(), subject.block
-    for name in names:
-
-        def twice(name: str = name) -> None:  # the optimiser's state comes with the first update
-            step = make_step(subject, name, compile_on_cpu, **changes)
-            step(batch)
-            step(batch)
-
-        try:
-            if subject.device.type != "cuda" and name not in OTHERS and "cmp" in levers_of(name):
-                raise Unsupported("compiled code's memory is seen on CUDA only")
-            gc.collect()
-            yield Row(
-                name, "peak_memory", peak_memory(twice, subject.device).above_baseline_bytes, "B"
-            )
-        except Exception as error:
-            yield failure_row(name, "peak_memory", error)
 
 
 def traces(subject: Subject, name: str) -> dict[str, list[float]]:

@@ -99,7 +99,6 @@ class Subject:
     def reference_rows(self) -> Iterator[Row]:
         exact = self.exact()
         fresh = fresh_block(*self.sizes, self.recipe["seed"]).to(self.device)
-        yield Row("trained", "contraction", exact.contraction, "x")
         untrained = exact_gradient(fresh, self.batch(), self.settings)
         yield Row("fresh", "contraction", untrained.contraction, "x")
         nudge = self.settings.beta * (exact.adjoint.norm() / exact.state.norm()).item()
@@ -115,8 +114,8 @@ class Subject:
         return exact_gradient(self.block, self.batch(index), self.settings)
 
     def _train(self, frozen: bool) -> Block:
-        if self.stored and self.stored.recipe.get("corpus") != self.corpus.name:
-            raise Unsupported(f"the checkpoint was not trained on {self.corpus.name}")
+        if self.stored and not self.corpus.taught(self.stored):
+            raise Unsupported(f"the checkpoint was not trained on this {self.corpus.name}")
         say(f"Training {'with the block frozen' if frozen else 'a block'}: {self.recipe}")
         block = fresh_block(*self.sizes, self.recipe["seed"]).to(self.device)
         train(block, self.corpus, **self.recipe, frozen=frozen)
