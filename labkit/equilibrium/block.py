@@ -16,9 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 VOCABULARY = 256
-# The norm of a token's embedding. A nudge relative to the state goes as 1 / SIZE², and at this size
-# a beta of 0.02 is small enough to be nearly linear, and large enough to stand above rounding.
-SIZE = 7.0
+SIZE = 7.0  # the norm of a fresh token's embedding
 NORM_EPS, QK_EPS = 1e-5, 1e-4
 Weights = Mapping[str, Tensor]
 
@@ -41,7 +39,6 @@ class Block(nn.Module):
         scale = SIZE * width**-0.5
         normal = {  # rows, columns, standard deviation
             "token": (VOCABULARY, width, scale),
-            "position": (length, width, scale / 2),
             "qkv": (3 * width, width, width**-0.5),
             "mix": (width, width, scale / 4 * width**-0.5),
             "up": (4 * width, width, width**-0.5),
@@ -49,6 +46,7 @@ class Block(nn.Module):
             "readout": (VOCABULARY, width, width**-0.5),
         }
         values = {name: std * torch.randn(*shape) for name, (*shape, std) in normal.items()}
+        values["position"] = scale * _waves(length, width)
         values |= {"norm_gain": torch.ones(width), "qk_gain": torch.ones(heads, 1, width // heads)}
         sizes = {"norm_bias": width, "up_bias": 4 * width, "readout_bias": VOCABULARY}
         values |= {name: torch.zeros(size) for name, size in sizes.items()}
@@ -58,6 +56,14 @@ class Block(nn.Module):
     def weights(self) -> dict[str, Tensor]:
         """Detached, in the parameters' own memory."""
         return {name: value.detach() for name, value in self.named_parameters()}
+
+    @torch.no_grad()
+    def _rescale(self, factor: float) -> None:
+        """Multiplies the state and keeps the predictions. A nudge's share falls as the square."""
+        w = self.weights()
+        for name in ("token", "position", "mix", "down"):
+            w[name] *= factor
+        w["readout"] /= factor
 
 
 MATRICES = ("qkv", "mix", "up", "down")
@@ -135,6 +141,13 @@ def loss_slope(w: Weights, z: Tensor, targets: Tensor) -> Tensor:
     chances = functional.linear(z, w["readout"], w["readout_bias"]).softmax(-1)
     wanted = targets[..., None] == torch.arange(VOCABULARY, device=z.device)
     return (chances - wanted.to(z.dtype)) @ w["readout"]
+
+
+def _waves(length: int, width: int) -> Tensor:
+    """Sinusoids, from which attention learns to look a fixed way back sooner than from noise."""
+    rates = 2 * (2 * length) ** -torch.linspace(0, 1, (width + 1) // 2)
+    angles = torch.arange(length)[:, None] * rates
+    return torch.cat([angles.sin(), angles.cos()], 1)[:, :width]
 
 
 def _unit_rms(x: Tensor) -> Tensor:

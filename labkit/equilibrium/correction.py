@@ -15,8 +15,16 @@ from .block import NORM_EPS, QK_EPS, Force, Weights, causal_shares
 
 def asymmetry(force: Force, w: Weights, at: Tensor, v: Tensor) -> Tensor:
     """(J - Jᵀ) v. The rest of F is symmetric, so only the drive is differentiated."""
-    pulled = torch.func.vjp(lambda z: force.drive(w, z), at)[1](v)[0]
-    return tangent(force, w, at, v) - pulled
+    return tangent(force, w, at, v) - _cotangent(force, w, at, v)
+
+
+def _cotangent(force: Force, w: Weights, z: Tensor, v: Tensor) -> Tensor:
+    """Only `torch.func` compiles, but in eager code it costs the host far more than autograd."""
+    if torch.compiler.is_compiling():
+        return torch.func.vjp(lambda state: force.drive(w, state), z)[1](v)[0]
+    with torch.enable_grad():
+        z = z.detach().requires_grad_()
+        return torch.autograd.grad(force.drive(w, z), z, v)[0]
 
 
 def tangent(force: Force, w: Weights, z: Tensor, dz: Tensor) -> Tensor:

@@ -17,9 +17,9 @@ def make_optimizer(block: Block, learning_rate: float) -> torch.optim.Optimizer:
         raise ValueError(f"learning_rate is {learning_rate}; it must be finite and at least 0")
     scale, narrow = SIZE * block.width**-0.5, 128 / block.width
     rates = {
-        "token": 8 * scale, "position": 8 * scale, "qkv": narrow, "up": narrow,
-        "mix": scale * narrow, "down": scale * narrow, "readout": 2 / scale * narrow,
-        "norm_gain": 0.3, "qk_gain": 8, "norm_bias": 1, "up_bias": 1, "readout_bias": 8,
+        "token": 2 * scale, "position": scale, "qkv": narrow, "up": narrow,
+        "mix": 2 * scale * narrow, "down": 2 * scale * narrow, "readout": 2 / scale * narrow,
+        "norm_gain": 0.3, "qk_gain": 8, "norm_bias": 0.3, "up_bias": 1, "readout_bias": 8,
     }  # fmt: skip
     groups = []
     for name, value in block.named_parameters():

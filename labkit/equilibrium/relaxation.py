@@ -30,7 +30,8 @@ class Relaxation(Solver):
 
     def free(self, w: Weights, x: Tensor, watch: Watch | None = None) -> Settled:
         s, z, step = self.settings, self.force.start(x), self._prepared(free_step, x)
-        noise, earlier = _TF32_NOISE * _rounds_to_tf32(x), deque[Tensor](maxlen=_STALL + 1)
+        noise = min(_TF32_NOISE, 10 * s.tolerance) * _rounds_to_tf32(x)
+        earlier = deque[Tensor](maxlen=_STALL + 1)
         for taken in range(2 * s.free_steps + 1):
             moved, pushed = step(self.force, s.eps, w, z, x)
             if taken >= s.free_steps - _STALL:

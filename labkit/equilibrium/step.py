@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..hardware.device import made_current, using_tf32
-from .block import Block, Force, check_batch, embed, mean_loss
+from .block import Block, Force, check_batch, embed, loss_slope, mean_loss
 from .levers import levers_of
 from .optimizer import make_optimizer
 from .peers import Backprop, Implicit, ImplicitTuned
@@ -33,6 +33,7 @@ _SOLVERS: dict[str, type[Solver]] = {
 class Outcome:
     loss: float  # nats a byte, before the update and without the penalties
     residual: float  # |F| / |z| at the end of the free phase
+    nudge: float  # beta |∇l| / ((1 + c) |z|): about the share of the state by which it moves
     free_steps: int
     nudged_steps: int
     gradient: dict[str, Tensor]  # by the block's parameter names
@@ -49,16 +50,20 @@ class Step:
         self, block: Block, configuration: str = "tuned", settings: Settings | None = None,
         *, learning_rate: float = 0.0, seed: int = 0,
     ) -> None:  # fmt: skip
-        self.block, self.settings = block, settings or Settings()
+        self.block, settings = block, settings or Settings()
         self.optimizer = make_optimizer(block, learning_rate)
-        self._slow_penalty = self.settings.slow_penalty  # training may raise it
         force, kind = Force(block.heads, block.damping), _SOLVERS.get(configuration.strip().lower())
         self._solver = (
-            kind(force, self.settings)
-            if kind
-            else Relaxation(force, self.settings, levers_of(configuration))
+            kind(force, settings) if kind else Relaxation(force, settings, levers_of(configuration))
         )
         self._random = torch.Generator(block.token.device).manual_seed(seed)
+
+    @property
+    def settings(self) -> Settings:
+        return self._solver.settings
+
+    def _adjust(self, **changes: Any) -> None:
+        self._solver.settings = replace(self.settings, **changes)
 
     def __call__(
         self, batch: Tensor, span: Callable[[str], Any] = contextlib.nullcontext
@@ -106,7 +111,9 @@ class Step:
                 penalties = self._penalties(z) if penalised else None
                 gradient = self._solver.gradient(w, batch, z, nudged.value, penalties)
                 loss = mean_loss(w, z, targets).item()
-        return Outcome(loss, free.residual, free.steps, nudged.steps, gradient)
+            nudge = self.settings.beta * (loss_slope(w, z, targets).norm() / z.norm()).item()
+        nudge /= 1 + self.block.damping
+        return Outcome(loss, free.residual, nudge, free.steps, nudged.steps, gradient)
 
     def _free(self, x: Tensor, watch: Watch | None = None) -> Settled:
         free = self._solver.free(self.block.weights(), x, watch)
@@ -115,7 +122,8 @@ class Step:
         return free
 
     def _penalties(self, z: Tensor) -> Penalties | None:
-        weights = self.settings.jacobian_penalty, self._slow_penalty, self.settings.residual_penalty
+        s = self.settings
+        weights = s.jacobian_penalty, s.slow_penalty, s.residual_penalty
         if not any(weights):
             return None
         noise = torch.randn(2, *z.shape, generator=self._random, dtype=z.dtype, device=z.device)

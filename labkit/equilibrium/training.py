@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+from collections import deque
 from collections.abc import Callable
 
 import torch
@@ -17,9 +18,12 @@ from .step import Step
 
 LEARNING_RATE = 3e-3
 VALIDATION_SEQUENCES = 192  # at most
+# Of the state: small enough to be nearly linear, and large enough to stand above TF32's rounding.
+NUDGE = 0.006
+_FOLLOW = 0.1  # how much of the way to that share beta goes in a step
 _SLOW_STEPS = 40  # of tuned's free phase
 _RAISE, _LOWER, _MOST_PENALTY = 1.05, 1.02, 100.0
-_WARM_UP, _REPORTS, _DIVERGED_IN_A_ROW = 30, 20, 10
+_WARM_UP, _REPORTS, _FURTHER_BACK, _DIVERGED_IN_A_ROW = 30, 20, 25, 10
 
 
 def train(
@@ -29,9 +33,11 @@ def train(
 ) -> None:  # fmt: skip
     """In place. With `frozen`, only the embeddings and the read-out learn.
 
-    The slow penalty starts at the settings' own, and is higher while the free phase is slow. A
-    step that diverges doubles it, and takes back the update before. After too many in a row it
-    raises `Diverged`, and leaves the last weights that settled.
+    The slow penalty starts at the settings' own, and is higher while the free phase is slow. Beta
+    follows the block, so that the nudge stays a fixed share of the state, and the block is then
+    rescaled to have that share at the settings' beta. A step that diverges takes back the update
+    before, and the third in a row some dozens. After ten it raises `Diverged`, and leaves the last
+    weights that settled.
     """
     if min(steps, batch_size) < 1:
         raise ValueError(f"steps and batch_size must be at least 1, not {steps} and {batch_size}")
@@ -40,8 +46,8 @@ def train(
     groups = step.optimizer.param_groups
     still = [name not in OUTSIDE and frozen for name in block.weights()]
     rates = [group["lr"] * (not held) for group, held in zip(groups, still, strict=True)]
-    settled, least = copy.deepcopy(block.state_dict()), step._slow_penalty
-    diverged = in_a_row = 0
+    settled, given = copy.deepcopy(block.state_dict()), step.settings
+    older, diverged, in_a_row = deque([settled], maxlen=2), 0, 0
     held_out = corpus.held_out(block.length, batch_size)
     held_out = held_out[torch.arange(batch_size) % len(held_out)]  # a new shape would compile again
     block.recipe = {
@@ -52,27 +58,36 @@ def train(
         for group, rate in zip(groups, rates, strict=True):
             group["lr"] = rate * min((at + 1) / _WARM_UP, 1, 2.5 * (1 - at / steps))
         before = copy.deepcopy(block.state_dict())
+        if at % _FURTHER_BACK == 0:
+            older.append(settled)
         try:
             outcome = step(corpus.batch(batch_size, block.length, (seed * 7919 + at) % 2**32))
         except Diverged as error:
+            settled = older[0] if in_a_row >= 2 else settled
             block.load_state_dict(settled)
-            diverged, in_a_row, factor, text = diverged + 1, in_a_row + 1, 2.0, str(error)
+            diverged, in_a_row, text = diverged + 1, in_a_row + 1, str(error)
+            factor, too_far = (1.0, 1.5) if error.phase == "nudged" else (2.0, 1.0)
             if in_a_row == _DIVERGED_IN_A_ROW or diverged == steps:
                 block.recipe["steps"] = at + 1
                 raise
         else:
             settled, in_a_row = before, 0
             factor = _RAISE if outcome.free_steps > _SLOW_STEPS else 1 / _LOWER
+            too_far = min(max(outcome.nudge / NUDGE, 0.1), 10) ** _FOLLOW
             text = (
                 f"loss {outcome.loss:.3f}, residual {outcome.residual:.1e}, {outcome.free_steps} "
-                f"free and {outcome.nudged_steps} nudged steps, penalty {step._slow_penalty:.2g}"
+                f"free and {outcome.nudged_steps} nudged steps, beta {step.settings.beta:.2g}, "
+                f"penalty {step.settings.slow_penalty:.2g}"
             )
         if say and (in_a_row or (at + 1) % max(1, steps // _REPORTS) == 0):
             with contextlib.suppress(Diverged):
                 text += f"; held-out loss {step.loss(held_out):.3f}"
             say(f"step {at + 1}/{steps}: {text}")
-        step._slow_penalty = max(least, min(factor * step._slow_penalty, _MOST_PENALTY))
-    block.recipe |= {"diverged": diverged, "slow_penalty": step._slow_penalty}
+        penalty = max(given.slow_penalty, min(factor * step.settings.slow_penalty, _MOST_PENALTY))
+        step._adjust(slow_penalty=penalty, beta=step.settings.beta / too_far)
+    if not frozen:
+        block._rescale((given.beta / step.settings.beta) ** 0.5)
+    block.recipe |= {"diverged": diverged, "slow_penalty": step.settings.slow_penalty}
 
 
 def fresh_block(width: int, heads: int, length: int, seed: int) -> Block:

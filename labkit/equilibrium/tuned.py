@@ -55,7 +55,7 @@ class Tuned(Solver):
         ahead = space.hold("ahead", z)
         for dtype, own in space.weights.items():
             ahead.copy_(z)
-            step = space.stepper(_free_step, self.force, own, ahead, x, z)
+            step = space.stepper(_free_step, self.force, own, ahead, x, last=z)
             left = max(1, 2 * s.free_steps - taken)
             seen = watch and functools.partial(watch, z)
             residual, steps = settle(step, s.tolerance, noise_of(dtype), left, seen)
@@ -98,11 +98,9 @@ class Tuned(Solver):
         return Settled(estimate(), residual, steps)
 
 
-def _free_step(force: Force, w: Weights, z: Tensor, x: Tensor, last: Tensor, h: History) -> Tensor:
-    """`last` keeps the state that the returned residual belongs to."""
+def _free_step(force: Force, w: Weights, z: Tensor, x: Tensor, h: History) -> Tensor:
     pushed = force(w, z, x)
     residual = pushed.norm() / z.norm()
-    last.copy_(z)
     z.copy_(mixed(h, z, pushed, force.damping))
     return residual
 
@@ -169,9 +167,12 @@ class Workspace:
 
     def stepper(
         self, function: Callable[..., Tensor], force: Force, w: Weights, state: Tensor,
-        *rest: Tensor,
+        *rest: Tensor, last: Tensor | None = None,
     ) -> Callable[[], Tensor]:  # fmt: skip
-        """`function(force, w, state, *rest, history)`, which moves `state`, from no history."""
+        """`function(force, w, state, *rest, history)`, which moves `state`, from no history.
+
+        `last` keeps the state that the returned residual belongs to.
+        """
         if state.shape not in self._histories:
             self._histories[state.shape] = History.like(state)
         history, kind = self._histories[state.shape], (function, w["qkv"].dtype)
@@ -179,6 +180,8 @@ class Workspace:
             self._used.add(function := compiled(*kind, force, *self._case))
 
         def work() -> Tensor:
+            if last is not None:  # not in `function`, where torch 2.11 copies the state once moved
+                last.copy_(state)
             with using_tf32(kind[1] == torch.float16):
                 return function(force, w, state, *rest, history)
 

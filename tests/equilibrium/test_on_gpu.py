@@ -29,7 +29,8 @@ def test_the_graphs_follow_new_weights_and_batches_and_recover_from_divergence(n
     for _ in range(3):
         batch = torch.randint_like(batch, 256)
         outcome = step.gradient(batch, {"free": states.append})
-        assert true_residual(block, batch, states[-1]) < 1.02e-4
+        assert outcome.residual <= 1e-4
+        assert true_residual(block, batch, states[-1]) == pytest.approx(outcome.residual, rel=0.05)
         exact = exact_gradient(block, batch)
         assert relative_error(flat(outcome.gradient), flat(exact.gradient)) < 0.05
         assert step(batch).loss > step.loss(batch)

@@ -179,14 +179,14 @@ def test_a_step_lowers_the_loss_and_moves_only_what_requires_a_gradient(name):
     ("name", "gain", "changes", "phase"),
     [
         ("base", 1.5, {"eps": 2.0}, "free"),
-        ("tuned", 300, {}, "free"),
+        ("tuned", 300, {"free_steps": 5}, "free"),
         ("backprop", 300, {}, "free"),
         ("tuned", torch.nan, {}, "free"),
         ("hf", 1.5, {"beta": 1e20}, "nudged"),
     ],
 )
 def test_a_relaxation_that_diverges_is_reported_and_updates_nothing(name, gain, changes, phase):
-    block, batch = toy(torch.float32, gain=gain)
+    block, batch = toy(torch.float32, gain=gain, sizes=(16, 2, 24), batch_size=4)
     before = copy.deepcopy(block.weights())
     step = Step(block, name, Settings(**SHORT | changes), learning_rate=0.1)
     with pytest.raises(Diverged, match=f"the {phase} phase diverged: its residual is") as caught:

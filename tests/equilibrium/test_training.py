@@ -10,7 +10,7 @@ from labkit.cli import main
 from labkit.equilibrium import Diverged, Step, load_block, read_corpus, save_block, train
 from labkit.equilibrium.block import OUTSIDE
 from labkit.equilibrium.corpus import bigram_loss
-from labkit.equilibrium.training import fresh_block, validation_loss
+from labkit.equilibrium.training import NUDGE, fresh_block, validation_loss
 
 TINY = ["--width", "8", "--heads", "2", "--length", "4", "--batch-size", "2", "--device", "cpu"]
 
@@ -64,6 +64,16 @@ def test_training_lowers_the_loss_and_a_frozen_block_stays(corpus, frozen):
     assert validation_loss(block, held_out) < validation_loss(fresh, held_out) - 0.5
     moved = {name for name, x in block.weights().items() if not x.equal(fresh.weights()[name])}
     assert moved == set(OUTSIDE if frozen else block.weights())
+
+
+def test_rescaling_keeps_the_predictions_and_training_ends_at_the_stated_nudge(corpus):
+    block, batch = fresh_block(16, 2, 8, 0), corpus.batch(8, 8)
+    before = Step(block).gradient(batch)
+    block._rescale(3)
+    after = Step(block).gradient(batch)
+    assert (after.loss, after.nudge) == pytest.approx((before.loss, before.nudge / 9), rel=1e-3)
+    train(block, corpus, 40, 4, learning_rate=1e-5)
+    assert Step(block).gradient(batch).nudge == pytest.approx(NUDGE, rel=0.15)
 
 
 def test_a_step_that_diverges_takes_back_the_update_before(corpus, monkeypatch):

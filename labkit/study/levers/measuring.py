@@ -13,6 +13,7 @@ from ...bench import Timing, Unsupported, failure_row, relative_error
 from ...bench.ablation import Ablation, accuracy_rows, lever_grid, name_of
 from ...bench.memory import require_memory
 from ...bench.samplers import SpanLog
+from ...cost import kernel_breakdown
 from ...equilibrium import Diverged, Step
 from ...equilibrium.exact import flat, true_residual
 from ...equilibrium.levers import CHANGING, EIGHT, LEVERS, OTHERS, levers_of
@@ -131,6 +132,13 @@ def batch_rows(
             yield from _outcome_rows(name, outcome)
         except Exception as error:
             yield failure_row(name, "cosine", error)
+
+
+def busy_rows(subject: Subject, name: str) -> Iterator[Row]:
+    """The time in which a kernel runs, which is what a step would take with a host of any speed."""
+    work = functools.partial(subject.step(name), subject.batch())
+    found = kernel_breakdown(work, subject.device)
+    yield Row(name, "busy_time", found.total_us - found.subsystems_us["idle"], "us", clock="device")
 
 
 def traces(subject: Subject, name: str) -> dict[str, list[float]]:
