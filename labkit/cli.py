@@ -20,7 +20,7 @@ __all__ = ["main"]
 _LISTS = "Write a list with commas: -p batch_sizes 1,8,32"
 _BLOCK_DEFAULTS = {
     "width": 512, "heads": 16, "length": 256, "batch_size": 24, "steps": 1000,
-    "learning_rate": 3e-3, "seed": 0, "device": "auto",
+    "learning_rate": 1.5e-3, "seed": 0, "device": "auto",
 }  # fmt: skip
 
 

@@ -56,7 +56,7 @@ def finite_difference_error(block: Block, batch: Tensor, exact: Exact, seed: int
     The direction moves every tensor by the same share of its size, half along its own gradient and
     half at random: a gradient that is wrong in any one of them shows.
     """
-    batch, size, (force, w) = check_batch(block, batch), 1e-5, _in_float64(block)
+    batch, size, (force, w) = check_batch(block, batch), 1e-6, _in_float64(block)
     random, direction = torch.Generator(batch.device).manual_seed(seed), {}
     for name, value in w.items():
         parts = exact.gradient[name], torch.empty_like(value).normal_(generator=random)

@@ -132,5 +132,7 @@ class Step:
     @contextlib.contextmanager
     def _computing(self, batch: Tensor) -> Iterator[Tensor]:
         batch = check_batch(self.block, batch)
-        with torch.no_grad(), made_current(batch.device), using_tf32(True):
+        # Handing each small backward pass to autograd's own thread can double an eager step's time.
+        one_thread = torch.autograd.set_multithreading_enabled(False)
+        with one_thread, torch.no_grad(), made_current(batch.device), using_tf32(True):
             yield batch

@@ -16,7 +16,6 @@ from .settings import Settings
 from .solver import Diverged
 from .step import Step
 
-LEARNING_RATE = 3e-3
 VALIDATION_SEQUENCES = 192  # at most
 # Of the state: small enough to be nearly linear, and large enough to stand above TF32's rounding.
 NUDGE = 0.006
@@ -28,7 +27,7 @@ _WARM_UP, _REPORTS, _FURTHER_BACK, _DIVERGED_IN_A_ROW = 30, 20, 25, 10
 
 def train(
     block: Block, corpus: Corpus, steps: int, batch_size: int = 24, *,
-    learning_rate: float = LEARNING_RATE, frozen: bool = False, settings: Settings | None = None,
+    learning_rate: float = 1.5e-3, frozen: bool = False, settings: Settings | None = None,
     seed: int = 0, say: Callable[[str], None] | None = None,
 ) -> None:  # fmt: skip
     """In place. With `frozen`, only the embeddings and the read-out learn.

@@ -135,3 +135,10 @@ def test_a_bad_checkpoint_is_named(tmp_path, changes, message):
     torch.save({}, path)
     with pytest.raises(ValueError, match="not safetensors"):
         load_block(path)
+
+
+def test_the_shipped_block_has_the_production_shape_and_beats_a_bigram(corpus):
+    block, sequences = load_block(), corpus.held_out(64, 4)
+    assert (block.width, block.heads, block.length, block.damping) == (512, 16, 256, 1)
+    assert corpus.taught(block)
+    assert Step(block).loss(sequences) < bigram_loss(corpus, sequences) - 0.3

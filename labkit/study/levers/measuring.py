@@ -136,6 +136,9 @@ def batch_rows(
 
 def busy_rows(subject: Subject, name: str) -> Iterator[Row]:
     """The time in which a kernel runs, which is what a step would take with a host of any speed."""
+    if subject.device.type != "cuda":
+        yield Row(name, "busy_time", status="unsupported", note="it needs a GPU")
+        return
     work = functools.partial(subject.step(name), subject.batch())
     found = kernel_breakdown(work, subject.device)
     yield Row(name, "busy_time", found.total_us - found.subsystems_us["idle"], "us", clock="device")

@@ -19,7 +19,6 @@ from ...equilibrium import Block, Settings, Step, exact_gradient, load_block, sa
 from ...equilibrium.corpus import Corpus, bigram_loss
 from ...equilibrium.exact import Exact, finite_difference_error, flat
 from ...equilibrium.training import (
-    LEARNING_RATE,
     VALIDATION_SEQUENCES,
     fresh_block,
     validation_loss,
@@ -128,14 +127,14 @@ def make_subject(study: Study, corpus: Corpus, stored: Block | None, settings: S
     if study.device.type == "mps":
         raise ValueError("mps has no float64, which the reference needs; use device=cpu")
     recipe = {"steps": p.train_steps, "batch_size": p.batch_size, "seed": p.seed}
-    recipe["learning_rate"] = LEARNING_RATE
+    recipe["learning_rate"] = p.learning_rate
     if stored is None:
         with torch.device("meta"):
             Block(p.width, p.heads, p.length)  # which checks the sizes
     else:
         recipe = {name: stored.recipe.get(name, value) for name, value in recipe.items()}
         p.width, p.heads, p.length = stored.width, stored.heads, stored.length
-        p.train_steps = recipe["steps"]
+        p.train_steps, p.learning_rate = recipe["steps"], recipe["learning_rate"]
         p.block_hash = hashlib.sha256(flat(stored.weights()).numpy().tobytes()).hexdigest()[:16]
     p.corpus_hash, sizes = corpus.digest(), (p.width, p.heads, p.length)
     kept = functools.partial(study.artifact, "block.safetensors")
