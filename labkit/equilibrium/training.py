@@ -20,6 +20,7 @@ VALIDATION_SEQUENCES = 192  # at most
 # Of the state: small enough to be nearly linear, and large enough to stand above TF32's rounding.
 NUDGE = 0.006
 _FOLLOW = 0.1  # how much of the way to that share beta goes in a step
+_FEW_BYTES = 1024  # a batch with fewer costs as much time
 _SLOW_STEPS = 40  # of tuned's free phase
 _RAISE, _LOWER, _MOST_PENALTY = 1.05, 1.02, 100.0
 _WARM_UP, _REPORTS, _FURTHER_BACK, _DIVERGED_IN_A_ROW = 30, 20, 25, 10
@@ -97,5 +98,5 @@ def fresh_block(width: int, heads: int, length: int, seed: int) -> Block:
 
 def validation_loss(block: Block, sequences: Tensor, batch_size: int = 24) -> float:
     """Nats a byte, by the plain relaxation."""
-    step = Step(block, "sd")
-    return sum(step.loss(part) * len(part) for part in sequences.split(batch_size)) / len(sequences)
+    step, parts = Step(block, "sd"), sequences.split(max(batch_size, _FEW_BYTES // block.length))
+    return sum(step.loss(part) * len(part) for part in parts) / len(sequences)

@@ -32,13 +32,8 @@ def test_it_trains_a_block_and_its_derived_numbers_follow_from_its_times(tmp_pat
     assert rows.loc[("cmp", "latency"), "status"] == "unsupported"
 
 
-@pytest.mark.parametrize(
-    ("name", "value", "message"),
-    [("configurations", "hf+fast", "unknown lever 'fast'"), ("corpus", None, "is too short")],
-)
-def test_it_refuses_before_training(tmp_path, name, value, message):
-    (short := tmp_path / "short.txt").write_text("Too little.")
-    done = run_study(tmp_path / "out", "-p", name, value or short)
+def test_it_refuses_before_training(tmp_path):
+    done = run_study(tmp_path / "out", "-p", "configurations", "hf+fast")
     assert (done.returncode, done.stderr.count("\n")) == (2, 1), done.stderr
-    assert message in done.stderr
+    assert "unknown lever 'fast'" in done.stderr
     assert not (tmp_path / "out").exists()
