@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..results import Row
-from .outcomes import WrongResult, failure_row, in_float64, relative_error
+from .outcomes import WrongResult, comparable, failure_row, relative_error
 from .samplers import Work, now_us
 from .timing import Timing, ratio_row, time_variants
 
@@ -138,9 +138,7 @@ class Ablation:
 
 
 def accuracy_rows(name: str, found: Tensor, reference: Tensor) -> list[Row]:
-    if found.shape != reference.shape:
-        raise WrongResult(f"shape {list(found.shape)}, not {list(reference.shape)}")
-    a, b = (x.flatten() for x in in_float64(found, reference))
+    a, b = (x.flatten() for x in comparable(found, reference))
     if not b.norm() > 0:
         raise WrongResult("the reference is zero or not finite, so nothing can be checked by it")
     cosine = (a @ b / (a.norm() * b.norm())).nan_to_num().clamp(-1, 1).item()

@@ -18,15 +18,15 @@ class WrongResult(Exception):
 
 def relative_error(result: Tensor, reference: Tensor) -> float:
     """|result - reference| / |reference| in the 2-norm: 1 for zeros, infinite for a NaN."""
-    if result.shape != reference.shape:
-        raise WrongResult(f"shape {list(result.shape)}, not {list(reference.shape)}")
-    result, reference = in_float64(result, reference)
+    result, reference = comparable(result, reference)
     return ((result - reference).norm() / reference.norm()).nan_to_num(torch.inf, torch.inf).item()
 
 
-def in_float64(*tensors: Tensor) -> list[Tensor]:
-    """On the CPU. If any is complex, each number becomes its two parts."""
-    own = [tensor.detach().cpu() for tensor in tensors]
+def comparable(result: Tensor, reference: Tensor) -> list[Tensor]:
+    """Both in float64 on the CPU. If either is complex, each number becomes its two parts."""
+    if result.shape != reference.shape:
+        raise WrongResult(f"shape {list(result.shape)}, not {list(reference.shape)}")
+    own = [tensor.detach().cpu() for tensor in (result, reference)]
     if any(tensor.is_complex() for tensor in own):
         return [torch.view_as_real(x.to(torch.complex128).resolve_conj()) for x in own]
     return [tensor.double() for tensor in own]

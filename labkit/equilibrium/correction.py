@@ -15,11 +15,11 @@ from .block import NORM_EPS, QK_EPS, Force, Weights, causal_shares
 
 def asymmetry(force: Force, w: Weights, at: Tensor, v: Tensor) -> Tensor:
     """(J - Jᵀ) v. The rest of F is symmetric, so only the drive is differentiated."""
-    return tangent(force, w, at, v) - _cotangent(force, w, at, v)
+    return tangent(force, w, at, v) - cotangent(force, w, at, v)
 
 
-def _cotangent(force: Force, w: Weights, z: Tensor, v: Tensor) -> Tensor:
-    """Only `torch.func` compiles, but in eager code it costs the host far more than autograd."""
+def cotangent(force: Force, w: Weights, z: Tensor, v: Tensor) -> Tensor:
+    """Jᵀ v for the drive. Only `torch.func` compiles, but eagerly it costs the host far more."""
     if torch.compiler.is_compiling():
         return torch.func.vjp(lambda state: force.drive(w, state), z)[1](v)[0]
     with torch.enable_grad():

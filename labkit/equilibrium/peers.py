@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .anderson import History, mixed
 from .block import Force, Weights, embed, loss_slope, mean_loss
+from .correction import cotangent
 from .relaxation import Estimates, Relaxation
 from .settings import Settings
 from .solver import Penalties, Settled, Watch
@@ -49,8 +50,7 @@ class ImplicitTuned(Tuned):
 def _adjoint_step(
     force: Force, w: Weights, adjoint: Tensor, z: Tensor, slope: Tensor, history: History
 ) -> Tensor:
-    pulled = torch.func.vjp(lambda state: force.drive(w, state), z)[1](adjoint)[0]
-    pushed = slope - (1 + force.damping) * adjoint + pulled
+    pushed = slope - (1 + force.damping) * adjoint + cotangent(force, w, z, adjoint)
     adjoint.copy_(mixed(history, adjoint, pushed, force.damping))
     return pushed.norm() / slope.norm().clamp(min=1e-30)
 

@@ -150,9 +150,7 @@ def traces(subject: Subject, name: str) -> dict[str, list[float]]:
     found: dict[str, list[float]] = {"true_residual": [], "adjoint_error": []}
     watch = {
         "free": lambda z: found["true_residual"].append(true_residual(subject.block, batch, z)),
-        "nudged": lambda a: found["adjoint_error"].append(
-            ((a - exact).norm() / exact.norm()).item()
-        ),
+        "nudged": lambda a: found["adjoint_error"].append(relative_error(a, exact)),
     }
     endless = {"tolerance": 1e-30} if name == "t80" else {}  # to show all of its budget
     subject.step(name, **endless).gradient(batch, watch)
