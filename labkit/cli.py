@@ -1,8 +1,9 @@
-"""The `labkit` command: list, run and redraw studies, and train the block that one measures."""
+"""The `labkit` command: run and redraw studies, train what they measure, and solve Sudoku."""
 
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 
 from . import __version__
 from .results.reader import read_record
+from .study import model_commands
 from .study.catalog import Notebook, built_in, find_notebook, read_notebook
 from .study.parameters import Param, Refused, check_names
 from .study.provenance import new_out
@@ -18,10 +20,6 @@ from .study.yaml_input import parse_parameters, read_parameter_file
 __all__ = ["main"]
 
 _LISTS = "Write a list with commas: -p batch_sizes 1,8,32"
-_BLOCK_DEFAULTS = {
-    "width": 512, "heads": 16, "length": 256, "batch_size": 24, "steps": 1000,
-    "learning_rate": 1.5e-3, "seed": 0, "device": "auto",
-}  # fmt: skip
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -42,6 +40,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if stray := [word for word in studies if word.strip(",.").isdigit()]:
             raise Refused(f"stray values {' '.join(stray)}. {_LISTS}")
         return args.action(args)
+    except BrokenPipeError:  # a reader such as head has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (ValueError, OSError) as error:
         print(f"labkit: {error}", file=sys.stderr)
         return 2
@@ -71,16 +72,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--out", metavar="DIR", help="default: a new folder under runs/")
         command.add_argument("--overwrite", action="store_true", help="replace another run in DIR")
 
-    about = "train an equilibrium block, for speed_levers"
-    train = commands.add_parser("train-block", help=about, allow_abbrev=False)
-    train.set_defaults(action=_train_block)
-    add = train.add_argument
-    add("file", metavar="FILE", help="the safetensors file to write")
-    add("--corpus", metavar="TEXT", help="a text file (default: Python's own reference)")
-    for name, default in _BLOCK_DEFAULTS.items():
-        flag = "--" + name.replace("_", "-")
-        add(flag, type=type(default), default=default, help=f"default: {default}")
-    add("--overwrite", action="store_true", help="replace FILE")
+    model_commands.add_to(commands)
     return parser
 
 
@@ -117,13 +109,6 @@ def _draw(args: argparse.Namespace) -> int:
     else:
         raise Refused(f"{folder} is a run of {study}, which is not built in; pass --notebook")
     return _execute([notebook], {"recorded": str(folder)}, args)
-
-
-def _train_block(args: argparse.Namespace) -> int:
-    from .study.levers.command import train_block  # torch is slow to import
-
-    options = {name: getattr(args, name) for name in _BLOCK_DEFAULTS}
-    return train_block(Path(args.file).expanduser(), args.corpus, args.overwrite, **options)
 
 
 def _execute(notebooks: list[Notebook], given: dict[str, Any], args: argparse.Namespace) -> int:

@@ -1,6 +1,7 @@
-"""Search the tile plans of `labkit/kernels/hrm/plans.py`, for the paper's model on a Hopper GPU.
+"""Search the tile plans of `labkit/kernels/hrm/plans.py`, on a Hopper GPU.
 
-    python tools/tune_hrm.py 1x64 8x64 32x128 --log trials.jsonl
+    python tools/tune_hrm.py 1x64 8x64 32x128 --log trials.jsonl     # the paper's model
+    python tools/tune_hrm.py 512x82 --sudoku                         # the shipped Sudoku model
 
 Under dependent launch a kernel's best tile depends on its neighbours, so each trial times a chain
 of three levels (L, L, H) in a CUDA graph. The search starts from the present plan. Every trial is
@@ -13,6 +14,7 @@ import json
 import multiprocessing
 import random
 import statistics
+import sys
 import time
 from dataclasses import asdict, replace
 from itertools import pairwise, product
@@ -21,6 +23,7 @@ import torch
 
 from labkit.hrm import HRM, HRMConfig, MemoryTierManager
 from labkit.hrm.packing import geometry_of
+from labkit.hrm.training.recipe import sudoku_config
 from labkit.kernels.hrm.fused import FusedOps
 from labkit.kernels.hrm.layout import Stream
 from labkit.kernels.hrm.plans import choose_plan, default_plan
@@ -28,15 +31,17 @@ from labkit.kernels.hrm.reference import TorchOps
 from labkit.kernels.hrm.tiles import Tile
 from labkit.kernels.offline import compiling_for
 
-CONFIG = HRMConfig(seq_len=64, vocab_size=32)
+CONFIG = sudoku_config({}) if "--sudoku" in sys.argv else HRMConfig(seq_len=64, vocab_size=32)
 G = geometry_of(CONFIG)
-MATRICES = {"qkv": (1536, 512), "out": (512, 512), "gate_up": (3072, 512), "down": (512, 1536)}
+MATRICES = {"qkv": (3 * G.width, G.width), "out": (G.width, G.width)}
+MATRICES |= {"gate_up": (2 * G.mlp, G.width), "down": (G.width, G.mlp)}
 ROLES = ("down", "gate_up", "out", "qkv", "attention", "head")
 SHARED_LIMIT = 227 * 1024
+MANY_ROWS = 8192  # from here on, any tile gives each SM many programs
 
 
 def slots_for(rows):
-    return 32 if rows <= 256 else 16 if rows <= 1024 else 8
+    return 32 if rows <= 256 else 16 if rows <= 1024 else G.width // 64
 
 
 def linear_tiles(rows, k):
@@ -60,11 +65,11 @@ def linear_tiles(rows, k):
     if rows >= 256:
         shapes = ((64, 64, 4), (64, 128, 4), (128, 64, 4), (128, 64, 8), (128, 128, 4))
         shapes += ((128, 128, 8), (64, 256, 4), (128, 256, 8), (256, 128, 8))
-        for (m, n, w), stages in product(shapes, (3, 4, 6)):
+        for (m, n, w), stages in product(shapes, (3, 4, 6) if rows < MANY_ROWS else (2, 3, 4)):
             yield Tile(m, n, 64, w, stages, tma=True)
-            if stages == 4:
+            if stages == 4 and rows < MANY_ROWS:
                 yield Tile(m, n, 64, w, stages)
-            if rows >= 1024 and w == 8 and stages < 6:
+            if rows >= 1024 and (w == 8 or rows >= MANY_ROWS) and 2 < stages < 6:
                 per_sm = 2 if (m + n) * stages <= 768 else 1
                 yield Tile(m, n, 64, w, stages, tma=True, persistent=per_sm)
 
@@ -76,8 +81,8 @@ def candidates(role, batch, length):
         sizes = ((16, 1), (16, 2), (16, 4), (32, 2), (32, 4), (64, 4), (128, 8))
         return [Tile(m, keys, warps=w) for m, w in sizes if m <= keys]
     if role == "head":
-        warps = (4,) if length <= 64 else (8,)
-        pipelines = ((32, 5), (64, 2), (64, 3), (64, 4), (64, 5), (128, 3))
+        warps = (4,) if length <= 64 else (4, 8)
+        pipelines = ((32, 3), (32, 5), (64, 2), (64, 3), (64, 4), (64, 5), (128, 3))
         options = product(warps, pipelines, (False, True))
         return [Tile(0, 0, k, w, stages, tma=tma) for w, (k, stages), tma in options]
     n, k = MATRICES[role]
@@ -87,7 +92,8 @@ def candidates(role, batch, length):
         shared = (tile.m + tile.n) * 2 * (tile.k * tile.stages if not tile.preload else 0)
         held = tile.n * k * 2 * tile.preload
         owned = role in ("qkv", "gate_up") or n // tile.n <= slots_for(rows)
-        return 24 <= programs <= 800 and shared + held <= SHARED_LIMIT and owned
+        busy = rows >= MANY_ROWS or 24 <= programs <= 800
+        return busy and tile.k <= k and shared + held <= SHARED_LIMIT and owned
 
     return [tile for tile in dict.fromkeys(linear_tiles(rows, k)) if sensible(tile)]
 
@@ -168,7 +174,10 @@ def search(batch, length, tiles, args):
     """Rank each kernel's tiles in the present plan, then anneal over tiles and triggers."""
     chain, rng = Chain(batch, length, args.log), random.Random(0)
     start = choose_plan(G, batch, length, 2, hopper=True)
+    start = replace(start, slots=max(start.slots, slots_for(batch * length)))
     roles = ROLES[:-1] if start.attention else (*ROLES[:3], "head")
+    if args.unfused:
+        start, roles = replace(start, qkv=start.gate_up, attention=Tile(64, 128)), ROLES[:-1]
     for role in roles:
         tiles[role].sort(key=lambda tile, role=role: chain.time(with_tile(start, role, tile)))
     plan, seen = start, {start: chain.time(start)}
@@ -196,6 +205,8 @@ def main():
     parser.add_argument("shapes", nargs="+", help="BATCHxLENGTH, with LENGTH at most 128")
     parser.add_argument("--log", default="trials.jsonl")
     parser.add_argument("--seconds", type=float, default=12, help="of random search, per shape")
+    parser.add_argument("--sudoku", action="store_true", help="tune for the shipped Sudoku model")
+    parser.add_argument("--unfused", action="store_true", help="keep qkv and attention apart")
     parser.add_argument("--compile-only", action="store_true")
     args = parser.parse_args()
     torch.set_num_threads(1)

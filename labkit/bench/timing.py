@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -154,6 +155,15 @@ def time_variants(
             notes.append("overhead-bound")
         timings[name] = Timing(tuple(values), clock, cache, "; ".join(notes), first[name])
     return timings
+
+
+def time_in_turns(
+    variants: Mapping[str, Work], device: torch.device, samples: int
+) -> dict[str, Timing]:
+    """Wall times of work that is warm already, and too long for another's caches to matter."""
+    ready = {k: functools.partial(samplers.wall_time_us, w, device) for k, w in variants.items()}
+    taken, reason = _rounds(ready, float, samples, 0, 0)
+    return {name: Timing(tuple(values), "wall", "warm", reason) for name, values in taken.items()}
 
 
 def time_spans(

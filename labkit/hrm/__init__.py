@@ -1,10 +1,24 @@
-"""The Hierarchical Reasoning Model: the baseline, and a tiered one for fast inference."""
+"""The Hierarchical Reasoning Model: the baseline, a fast tiered one, and Sudoku with them."""
 
 from .checkpoint import load_checkpoint
 from .config import HRMConfig
 from .losses import act_losses
 from .model import HRM
+from .sudoku.generator import generate_puzzles
+from .sudoku.reader import read_puzzles
+from .sudoku.solving import Solution, solve
 from .tiered import TieredHRM
 from .tiers import MemoryTierManager
 
-__all__ = ["HRM", "HRMConfig", "MemoryTierManager", "TieredHRM", "act_losses", "load_checkpoint"]
+__all__ = [
+    "HRM",
+    "HRMConfig",
+    "MemoryTierManager",
+    "Solution",
+    "TieredHRM",
+    "act_losses",
+    "generate_puzzles",
+    "load_checkpoint",
+    "read_puzzles",
+    "solve",
+]

@@ -30,6 +30,16 @@ class Carry:
     halted: Tensor  # [B] bool
     current_data: dict[str, Tensor]
 
+    def tensors(self) -> dict[str, Tensor]:
+        own = {"steps": self.steps, "halted": self.halted}
+        return {**vars(self.inner_carry), **own, **self.current_data}
+
+    def copy_(self, other: Carry) -> None:
+        """Take `other`'s values in place, so that a replayed CUDA graph goes on from them."""
+        sources = other.tensors()
+        for name, tensor in self.tensors().items():
+            tensor.copy_(sources[name])
+
 
 def fresh_carry(config: HRMConfig, batch: Batch, device: torch.device) -> Carry:
     """A carry whose slots are all halted, so that the first call takes the whole batch."""

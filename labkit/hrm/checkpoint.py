@@ -1,29 +1,56 @@
-"""Read an HRM from disk. No file is ever unpickled beyond plain tensors."""
+"""An HRM on disk. No file is ever unpickled beyond plain tensors."""
 
 from __future__ import annotations
 
+import dataclasses
+import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import yaml
-from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
 from torch import Tensor
 
 from .model import HRM
 
+FORMAT = 1
+_KEY, _EXTRA = "labkit.hrm", "labkit/"  # of our metadata, and before tensors that are not weights
 _CONFIG_NAME = "all_config.yaml"
 _CONFIG_LIMIT_BYTES = 2**20
+
+
+class Stored(NamedTuple):
+    """A model, with what labkit's training wrote beside it. An original has none of that."""
+
+    model: HRM
+    about: dict[str, Any]
+    extras: dict[str, Tensor]
 
 
 def load_checkpoint(path: str | os.PathLike[str], **config: Any) -> HRM:
     """Load an original `step_<n>` file or a safetensors file, on the CPU, in evaluation mode.
 
-    The config is the `arch` mapping of the `all_config.yaml` beside the file, if there is one,
-    overridden by the keyword arguments.
+    The config is the one that labkit stored in the file, or else the `arch` mapping of the
+    `all_config.yaml` beside it, if there is one. Keyword arguments override either.
     """
+    return read_checkpoint(path, config).model
+
+
+def checkpoint_bytes(stored: Stored, dtype: torch.dtype) -> bytes:
+    """Safetensors, with the weights in `dtype` under the original key names."""
+    model, about, extras = stored
+    tensors = {f"model.{key}": value.to(dtype) for key, value in model.state_dict().items()}
+    tensors |= {_EXTRA + key: value for key, value in extras.items()}
+    about = {**about, "format": FORMAT, "config": dataclasses.asdict(model.config)}
+    on_host = {key: value.cpu().contiguous() for key, value in tensors.items()}
+    return save(on_host, {_KEY: json.dumps(about)})
+
+
+def read_checkpoint(path: str | os.PathLike[str], config: Mapping[str, Any]) -> Stored:
     path = Path(path).expanduser()
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; name the checkpoint file in it")
@@ -31,30 +58,46 @@ def load_checkpoint(path: str | os.PathLike[str], **config: Any) -> HRM:
         raise FileNotFoundError(f"checkpoint {path} does not exist")
     if "_all_preds." in path.name:
         raise ValueError(f"{path} holds saved predictions, not weights; use the step_<n> file")
-    stored = _read_arch(path.with_name(_CONFIG_NAME))
-    state = _read_tensors(path)
+    state, about = _read_tensors(path)
+    stored = about["config"] if about else _read_arch(path.with_name(_CONFIG_NAME))
+    names = [name for name in state if name.startswith(_EXTRA)] if about else []
+    extras = {name.removeprefix(_EXTRA): state.pop(name) for name in names}
     try:
-        return HRM.from_state_dict(state, {**(stored or {}), **config})
+        return Stored(HRM.from_state_dict(state, {**(stored or {}), **config}), about, extras)
     except ValueError as error:
         absent = f" (no {_CONFIG_NAME} is beside it)" if stored is None else ""
         raise ValueError(f"{path}{absent}: {error}") from None
 
 
-def _read_tensors(path: Path) -> dict[str, Tensor]:
+def _read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     with path.open("rb") as file:
         is_safetensors = file.read(9)[8:] == b"{"  # a length, then a JSON header
     if is_safetensors:
         try:
-            return load_file(path)
+            with safe_open(path, "pt") as opened:
+                about = _parse_about(path, (opened.metadata() or {}).get(_KEY))
+                return {key: opened.get_tensor(key) for key in opened.keys()}, about  # noqa: SIM118
         except SafetensorError as error:
             raise ValueError(f"{path} is a damaged safetensors file: {error}") from None
     try:
-        return torch.load(path, map_location="cpu", weights_only=True)
+        return torch.load(path, map_location="cpu", weights_only=True), {}
     except Exception as error:  # the restricted unpickler raises whatever the bytes lead it to
         raise ValueError(
             f"{path} is neither safetensors nor a torch.save of plain tensors: it is damaged, "
             f"or holds objects that are not safe to load ({type(error).__name__})"
         ) from None
+
+
+def _parse_about(path: Path, text: str | None) -> dict[str, Any]:
+    if text is None:
+        return {}
+    try:
+        about = json.loads(text)
+        if about["format"] != FORMAT:
+            raise ValueError(f"{path} has format {about['format']}, and this labkit reads {FORMAT}")
+        return {**about, "config": {**about["config"]}}
+    except (json.JSONDecodeError, KeyError, TypeError):
+        raise ValueError(f"{path} has damaged {_KEY} metadata") from None
 
 
 def _read_arch(path: Path) -> dict[str, Any] | None:

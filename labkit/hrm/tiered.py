@@ -15,11 +15,26 @@ from ..kernels.hrm.layout import Slots, Stream
 from ..kernels.hrm.plans import choose_plan
 from ..kernels.hrm.reference import TorchOps
 from .carry import Batch, CallChecker, Carry, Outputs, States, fresh_carry, where_halted
+from .config import HRMConfig
 from .graphed import GraphedStep
 from .model import HRM, LEARNED_POSITION_GAIN
 from .packing import geometry_of
 from .stages import Stages, run_stages
 from .tiers import MemoryTierManager
+
+
+def choose_ops(
+    config: HRMConfig, device: torch.device, batch_size: int, positions: int, dependent: bool = True
+) -> TorchOps:
+    """The fused kernels where they can run, and otherwise torch's operations."""
+    g = geometry_of(config)
+    if not runs_triton(device):
+        return TorchOps(g, positions)
+    from ..kernels.hrm.fused import FusedOps  # Triton is absent on macOS
+
+    hopper = is_hopper(device)
+    plan = choose_plan(g, batch_size, positions, config.dtype.itemsize, hopper)
+    return FusedOps(g, positions, plan, hopper=hopper, dependent=hopper and dependent)
 
 
 class TieredHRM(nn.Module):
@@ -72,15 +87,7 @@ class TieredHRM(nn.Module):
             return run_stages(self._stages(*batch["inputs"].shape), self.config, carry, batch)
 
     def _ops(self, batch_size: int, positions: int) -> TorchOps:
-        g = geometry_of(self.config)
-        if not runs_triton(self.device):
-            return TorchOps(g, positions)
-        from ..kernels.hrm.fused import FusedOps  # Triton is absent on macOS
-
-        hopper = is_hopper(self.device)
-        plan = choose_plan(g, batch_size, positions, self.config.dtype.itemsize, hopper)
-        dependent = hopper and self._dependent_launch
-        return FusedOps(g, positions, plan, hopper=hopper, dependent=dependent)
+        return choose_ops(self.config, self.device, batch_size, positions, self._dependent_launch)
 
     def _stages(self, batch_size: int, seq_len: int) -> Stages[Stream]:
         config, edges = self.config, self.tiers._edges

@@ -21,6 +21,7 @@ PACKAGE = Path(__file__).parents[1]
 CHECKOUT = PACKAGE.parent if (PACKAGE.parent / "notebooks").is_dir() else None
 # Changing how results are drawn or launched does not make the measured ones stale.
 _NOT_MEASURING = ("report/", "cli.py", "study/launch.py", "study/catalog.py", "study/yaml_input.py")
+_NOT_MEASURING += ("study/model_commands.py",)  # type: ignore[assignment]
 
 
 def code_hash() -> str:

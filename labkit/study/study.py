@@ -67,6 +67,7 @@ class Study:
         self.given = frozenset(key for key, value in self._typed.items() if value is not None)
         values = resolve(declared, self._typed)
         self._suites, self._id = suites, None
+        self._tracked: dict[str, Path] = {}
         self._clock: float | None = None
         self.measuring = values["recorded"] is None
         self.folder: Path = (values["out"] or provenance.new_out()) / name
@@ -87,6 +88,13 @@ class Study:
             raise
         except (ValueError, OSError) as error:
             raise Refused(str(error)) from None
+
+    def track(self, name: str, file: Path) -> None:
+        """Before the first sweep: record the hash of an input that no parameter names by itself.
+
+        The run then resumes only while that file is unchanged.
+        """
+        self._tracked[name] = file
 
     def sweep(self, suite: str, points: Iterable[writer.Point], measure: Measure) -> None:
         """Save the rows that `measure(**point)` yields, for each point that has none yet."""
@@ -206,7 +214,8 @@ class Study:
             writer.copy_run(values["recorded"], self.folder, values["overwrite"])
             return
         kept = {key: value for key, value in values.items() if key not in _CONTROLS}
-        files = {k: v for k, v in kept.items() if isinstance(v, Path) and v.is_file()}
+        inputs = kept | self._tracked
+        files = {k: v for k, v in inputs.items() if isinstance(v, Path) and v.is_file()}
         drivers = {"cuda": torch.version.cuda, "driver": driver_version(self.device)}
         record = {
             "study": self.name,

@@ -8,7 +8,7 @@ import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,28 +24,10 @@ from ...equilibrium.training import (
     validation_loss,
 )
 from ...results import Row
+from ..remembering import remembered
 from ..study import Study
 
-T = TypeVar("T")
 _SLOPE_LIMIT = 1e-4
-
-
-def remembered(function: Callable[..., T]) -> Callable[..., T]:
-    """Caches an error as well as a result, so that each later point does not wait for it again."""
-
-    @functools.cache
-    def attempt(*arguments: Any) -> Any:
-        try:
-            return function(*arguments)
-        except Exception as error:
-            return error
-
-    def recall(*arguments: Any) -> T:
-        if isinstance(found := attempt(*arguments), Exception):
-            raise found
-        return found
-
-    return recall
 
 
 @dataclass(eq=False)

@@ -1,0 +1,1 @@
+"""Sudoku for the HRM: puzzles, an exact solver, and solving with early exit."""

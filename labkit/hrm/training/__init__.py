@@ -1,0 +1,1 @@
+"""ACT training of an HRM on Sudoku."""

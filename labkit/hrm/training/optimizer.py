@@ -1,0 +1,80 @@
+"""Adam-atan2, sign-SGD and Muon as one update that a CUDA graph can hold.
+
+torch's own Muon takes its rate as a Python number, and orthogonalises one matrix at a time.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ..model import HRM
+from .recipe import Recipe
+
+BETAS, MOMENTUM = (0.9, 0.95), 0.95
+_NEWTON_SCHULZ, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5  # Jordan et al. 2024
+_MUON_RMS = 0.2  # of an update over the rate, which is about Adam's (Liu et al. 2025)
+
+
+class Optimizer:
+    """Muon takes the blocks' matrices if the recipe asks for it, and Adam-atan2 all the rest."""
+
+    def __init__(self, model: HRM, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._puzzles = model.inner.puzzle_emb.weights if model.config.prefix_len else None
+        self._adam: list[Tensor] = []
+        self._muon: dict[str, list[Tensor]] = {}  # by role, so that each list has one shape
+        for name, weight in model.named_parameters():
+            if recipe.optimizer == "muon" and "_level." in name:
+                self._muon.setdefault(name.split(".")[-2], []).append(weight)
+            else:
+                self._adam.append(weight)
+        size = sum(weight.numel() for weight in self._adam)
+        self.state = {name: torch.zeros(size, device=model.device) for name in ("mean", "square")}
+        self.state |= {k: torch.zeros_like(torch.stack(v)) for k, v in self._muon.items()}
+        self._rate, self._first, self._second = torch.ones(3, device=model.device)
+
+    def prepare(self, step: int) -> None:
+        """Put the scalars of step 1, 2, ... on the device, where a replayed `update` reads them."""
+        self._rate.fill_(self._recipe.rate(step))
+        self._first.fill_(1 - BETAS[0] ** step)
+        self._second.fill_(1 - BETAS[1] ** step)
+
+    @torch.no_grad()
+    def update(self) -> None:
+        mean, square = self.state["mean"], self.state["square"]
+        gradient = torch.cat([_gradient(weight).flatten() for weight in self._adam])
+        mean.lerp_(gradient, 1 - BETAS[0])
+        square.lerp_(gradient.square(), 1 - BETAS[1])
+        angles = torch.atan2(mean, (square / self._second).sqrt()) / self._first
+        self._descend(self._adam, angles)
+        for role, weights in self._muon.items():
+            gradient = torch.stack([_gradient(weight) for weight in weights])
+            ahead = gradient.lerp(self.state[role].lerp_(gradient, 1 - MOMENTUM), MOMENTUM)
+            gain = _MUON_RMS * max(ahead.shape[1:]) ** 0.5
+            self._descend(weights, orthogonalised(ahead).float() * gain)
+        if self._puzzles is not None:  # Sudoku has one identifier, so every step carries it
+            self._descend([self._puzzles], _gradient(self._puzzles).sign())
+
+    def _descend(self, weights: list[Tensor], direction: Tensor) -> None:
+        parts = (direction * self._rate).flatten().split([weight.numel() for weight in weights])
+        torch._foreach_mul_(weights, 1 - self._rate * self._recipe.weight_decay)
+        torch._foreach_sub_(weights, list(map(Tensor.view_as, parts, weights)))
+
+
+def orthogonalised(matrices: Tensor) -> Tensor:
+    """[N, rows, columns], with every singular value brought near 1."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalised(matrices.mT).mT
+    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
+    x = x.bfloat16() if x.is_cuda else x
+    a, b, c = _NEWTON_SCHULZ
+    for _ in range(_ITERATIONS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+def _gradient(weight: Tensor) -> Tensor:
+    assert weight.grad is not None
+    return weight.grad

@@ -1,0 +1,87 @@
+"""What a training run is asked to do, and the model that it starts from."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..config import HRMConfig
+from ..layers import truncated_normal
+from ..model import HRM
+from ..sudoku.grids import CELLS, UNITS, VOCABULARY
+
+ARCHITECTURE = {
+    "hidden_size": 256, "num_heads": 8, "H_layers": 2, "L_layers": 2, "pos_encodings": "learned",
+}  # fmt: skip
+_FIXED = {"seq_len": CELLS, "vocab_size": VOCABULARY, "num_puzzle_identifiers": 1}
+_CHOICES = {
+    "optimizer": ("muon", "adam_atan2"),
+    "loss": ("stablemax", "softmax"),
+    "positions": ("grid", "random"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    steps: int
+    batch_size: int
+    optimizer: str
+    learning_rate: float
+    weight_decay: float
+    warmup_steps: int
+    ramp_steps: int  # over which the most steps that a puzzle may take rise from 1
+    final_ratio: float  # of the last learning rate to the highest
+    loss: str
+    positions: str  # how learned positions start
+    seed: int
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            if (word := getattr(self, name).lower()) not in choices:
+                raise ValueError(f"{name} must be {' or '.join(choices)}, not {word!r}")
+            object.__setattr__(self, name, word)
+        least = {"steps": 1, "batch_size": 1, "warmup_steps": 0, "ramp_steps": 0, "seed": 0}
+        least |= {"learning_rate": 0, "weight_decay": 0, "final_ratio": 0}
+        for name, bound in least.items():
+            if not bound <= (value := getattr(self, name)) < 2**31:
+                raise ValueError(f"{name} must be at least {bound} and below 2**31, not {value}")
+
+    def rate(self, step: int) -> float:
+        """Of step 1, 2, ...: a linear rise, then half a cosine down to `final_ratio`."""
+        if step < self.warmup_steps:
+            return self.learning_rate * step / self.warmup_steps
+        share = (step - self.warmup_steps) / max(1, self.steps - self.warmup_steps)
+        falling = (1 + math.cos(math.pi * share)) / 2
+        return self.learning_rate * (self.final_ratio + (1 - self.final_ratio) * falling)
+
+    def most_steps(self, step: int, limit: int) -> int:
+        """An untrained model never halts, and would learn little from one batch `limit` times."""
+        return int(limit ** min(1, step / max(1, self.ramp_steps)))
+
+
+def sudoku_config(changes: Mapping[str, Any]) -> HRMConfig:
+    """The shipped model's config, with `changes`. The puzzle embedding takes one position."""
+    if fixed := [name for name in _FIXED if name in changes]:
+        raise ValueError(f"Sudoku fixes {fixed[0]} at {_FIXED[fixed[0]]}")
+    fields = {**ARCHITECTURE, **changes, **_FIXED}
+    config = HRMConfig.from_mapping({"puzzle_emb_ndim": fields["hidden_size"], **fields})
+    if config.forward_dtype == "float16":
+        raise ValueError("training scales no loss, so forward_dtype is bfloat16 or float32")
+    return config
+
+
+def fresh_model(config: HRMConfig, recipe: Recipe) -> HRM:
+    """With `grid` positions, a cell's starts as the sum of one for its row, column and box."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(recipe.seed)
+        model = HRM(config)
+        if config.pos_encodings == "learned" and recipe.positions == "grid":
+            width = config.hidden_size
+            member = torch.eye(CELLS)[UNITS].sum(1)  # [27, 81]
+            units = truncated_normal(len(UNITS), width, std=(3 * width) ** -0.5)
+            model.inner.embed_pos.embedding_weight.data[config.prefix_len :] = member.T @ units
+    return model

@@ -1,0 +1,117 @@
+"""One ACT training step after another, from a state that can be saved and restored exactly."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from ...hardware.device import made_current, runs_triton
+from ...kernels.graphs import capture
+from ..losses import act_losses
+from ..model import HRM
+from ..sudoku.grids import CELLS, Grids
+from ..sudoku.symmetry import augment
+from .levels import FastLevels
+from .optimizer import Optimizer
+from .recipe import Recipe
+
+_SUMS = ("slots", "lm_loss", "q_halt_loss", "halted", "solved", "steps")
+
+
+class Trainer:
+    """Trains `model` in place. A step's random numbers depend on the seed and its number alone."""
+
+    def __init__(self, model: HRM, recipe: Recipe, puzzles: Grids, answers: Grids) -> None:
+        self.model, self.recipe, self.step = model.train(), recipe, 0
+        self._device = device = model.device
+        self._puzzles, self._answers = (torch.tensor(x, device=device) for x in (puzzles, answers))
+        self._optimizer = Optimizer(model, recipe)
+        self._levels = FastLevels(model, recipe.batch_size) if runs_triton(device) else None
+        empty = torch.zeros(recipe.batch_size, CELLS, dtype=torch.long, device=device)
+        self._carry = model.initial_carry(_batch(empty, empty))
+        self._sums = torch.zeros(len(_SUMS), device=device)
+        self._most_steps = torch.ones((), dtype=torch.int32, device=device)
+        self._run: Callable[[], object] | None = None
+
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors that, with the weights and `step`, decide all later steps."""
+        parts = {"optimizer": self._optimizer.state, "carry": self._carry.tensors()}
+        return {f"{part}/{k}": v for part, tensors in parts.items() for k, v in tensors.items()}
+
+    def restore(self, state: Mapping[str, Tensor], step: int) -> None:
+        for name, tensor in self.state().items():
+            tensor.copy_(state[name])
+        self.step = step
+
+    def advance(self, steps: int) -> dict[str, float]:
+        """Take so many steps. Returns the mean losses, and the means over slots that halted."""
+        gpus = [self._device] if self._device.type == "cuda" else []
+        with made_current(self._device), torch.random.fork_rng(gpus):
+            self._run = self._run or (self._graphed() if gpus else self._step)
+            source = torch.cuda.default_generators[gpus[0].index] if gpus else None
+            self._sums.zero_()
+            for self.step in range(self.step + 1, self.step + steps + 1):  # noqa: B020
+                # A CPU generator reads only the low 32 bits.
+                (source or torch.default_generator).manual_seed(
+                    self.recipe.seed * 0x9E3779B1 + self.step
+                )
+                self._optimizer.prepare(self.step)
+                limit = self.model.config.halt_max_steps
+                self._most_steps.fill_(self.recipe.most_steps(self.step, limit))
+                self._run()
+        sums = dict(zip(_SUMS, self._sums.tolist(), strict=True))
+        means = {name: sums[name] / sums["slots"] for name in ("lm_loss", "q_halt_loss")}
+        return means | {name: sums[name] / max(1, sums["halted"]) for name in ("solved", "steps")}
+
+    def _graphed(self) -> Callable[[], object]:
+        live = [*self.model.state_dict().values(), *self.state().values()]
+        before = [tensor.clone() for tensor in live]  # capturing takes a step, which is undone
+        self._optimizer.prepare(self.step + 1)
+        with _deterministic():
+            graph, _ = capture(self._step, self._device, lambda: torch._foreach_copy_(live, before))
+        return graph.replay
+
+    def _step(self) -> None:
+        size = self.recipe.batch_size
+        if self._levels:
+            self._levels.repack()
+        drawn = torch.randint(len(self._puzzles), (size,), device=self._device)
+        batch = _batch(*augment(self._puzzles[drawn], self._answers[drawn]))
+        carry, outputs = self.model(self._carry, batch)
+        losses = act_losses(carry, outputs, f"{self.recipe.loss}_cross_entropy")
+        (losses["total"] / size).backward()
+        self._optimizer.update()
+        self.model.zero_grad()
+        with torch.no_grad():
+            carry.halted = carry.halted | (carry.steps >= self._most_steps)
+            self._carry.copy_(carry)
+            solved, halted = (
+                outputs["logits"].argmax(-1) == carry.current_data["labels"],
+                carry.halted,
+            )
+            counts = [torch.ones_like(halted), losses["lm_loss"], losses["q_halt_loss"], halted]
+            counts += [solved.all(1) & halted, carry.steps * halted]
+            self._sums += torch.stack([count.sum(dtype=torch.float32) for count in counts])
+
+
+def _batch(puzzles: Tensor, answers: Tensor) -> dict[str, Tensor]:
+    identifiers = torch.zeros_like(puzzles[:, 0])
+    return {"inputs": puzzles + 1, "labels": answers + 1, "puzzle_identifiers": identifiers}
+
+
+@contextlib.contextmanager
+def _deterministic() -> Iterator[None]:
+    settings = torch.utils.deterministic
+    enabled = torch.are_deterministic_algorithms_enabled()
+    lenient = torch.is_deterministic_algorithms_warn_only_enabled()
+    filling = settings.fill_uninitialized_memory  # type: ignore[attr-defined]
+    torch.use_deterministic_algorithms(True)
+    settings.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(enabled, warn_only=lenient)
+        settings.fill_uninitialized_memory = filling  # type: ignore[attr-defined]
