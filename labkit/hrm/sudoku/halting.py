@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from .grids import CELLS, Grids
 from .pool import Pool
 
-THRESHOLDS = tuple(np.arange(-4, 12.5, 0.5).tolist())  # Q logits
+THRESHOLDS = tuple(np.arange(0, 12.5, 0.5).tolist())  # Q logits; under 0 a grid is likely wrong
 TOLERANCE = 0.001  # of accuracy, that halting early may cost on the validation puzzles
 
 

@@ -88,7 +88,7 @@ class Pool:
         index.copy_(torch.where(free, offered.where(offered < self._given, -1), index))
         self._taken.copy_(torch.minimum(offered[-1] + 1, self._given))
         carry, outputs = self.model(self._carry, self._batch(offered))
-        q_halt = outputs["q_halt_logits"].contiguous()
+        q_halt = outputs["q_halt_logits"].clone(memory_format=torch.contiguous_format)
         carry.halted = (q_halt > self._threshold) | (carry.steps >= self._most_steps) | (index < 0)
         self._carry.copy_(carry)
         digits = (outputs["logits"].argmax(-1) - 1).clamp(min=0).to(torch.uint8)

@@ -7,6 +7,7 @@ compiled, and the other ten run on the fused inference kernels.
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,7 +26,7 @@ class FastLevels:
         self._config = config = model.config
         self._ops = choose_ops(config, model.device, batch_size, config.prefix_len + config.seq_len)
         self._packed: dict[Level, list[LayerWeights]] = {}
-        options = {"deterministic": True}  # no reduction is chosen by timing it
+        options: dict[str, Any] = {"deterministic": True}  # no reduction is chosen by timing it
         self._compiled = torch.compile(
             Level.forward, fullgraph=True, dynamic=False, options=options
         )

@@ -6,10 +6,11 @@ import dataclasses
 import itertools
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from ...bench import Timing, Unsupported, failure_row, peak_memory, ratio_row, time_variants
 from ...bench.energy import measure_draw
@@ -23,7 +24,6 @@ from ...hrm.sudoku.solving import Solution, solutions, tiered_pool
 from ...hrm.training.data import unseen
 from ...results import Row
 from ...results.files import replace_file
-from ..remembering import remembered
 from .subject import Subject
 
 RATE = "puzzles/s"
@@ -32,14 +32,18 @@ _EXAMPLE_STEPS = 6
 
 
 class Measurer:
-    """`best()` gives each variant's best batch size, as far as the run has found them."""
+    """Every suite after `batch` needs `choose_sizes` first."""
 
-    def __init__(
-        self, subject: Subject, samples: int, best: Callable[[], Mapping[str, int]]
-    ) -> None:
-        self._subject, self._samples, self._best = subject, samples, best
+    def __init__(self, subject: Subject, samples: int) -> None:
+        self._subject, self._samples = subject, samples
         self._results: dict[tuple[str, int], list[Solution]] = {}
-        self._size: Callable[[str], int] = remembered(self._find_size)
+        self._sizes: dict[str, int] = {}
+
+    def choose_sizes(self, results: pd.DataFrame) -> None:
+        """Each variant's best batch size, by the saved rows, so that a resumed run keeps it."""
+        rates = results.query("metric == 'batch_throughput' and status == 'ok'")
+        ranked = rates.sort_values("value").itertuples()
+        self._sizes = {row.variant: int(row.batch_size) for row in ranked}
 
     def validation(self) -> Iterator[Row]:
         subject = self._subject
@@ -131,7 +135,7 @@ class Measurer:
         subject, name, results = self._subject, "early_exit", []
         solver = subject.solver(name, self._size(name), threshold=threshold)
         work = {name: lambda: results.append(solver())}
-        timing = time_in_turns(work, subject.device, self._samples)[name]
+        timing = time_in_turns(work, subject.device, -(-self._samples // 3))[name]
         correct, steps = (x[: len(subject.mix.puzzles)] for x in subject.scored(results[-1]))
         yield timing.rate_row(name, "threshold_throughput", len(results[-1]), RATE)
         yield share_row(name, "threshold_accuracy", correct)
@@ -219,10 +223,10 @@ class Measurer:
                 name, "setup_time", subject.setup_seconds[way.tiered, size], "s", clock="wall"
             )
 
-    def _find_size(self, name: str) -> int:
-        if (size := self._best().get(name)) is None:
-            raise Unsupported("it has no best batch size; run the batches suite too")
-        return int(size)
+    def _size(self, name: str) -> int:
+        if name not in self._sizes:
+            raise Unsupported("it ran at no batch size")
+        return self._sizes[name]
 
     def _each(
         self, metric: str, rows: Callable[[str], Iterable[Row]], names: Iterable[str] = ()

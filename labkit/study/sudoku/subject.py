@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,12 +21,13 @@ from ...hrm.sudoku.generator import generate
 from ...hrm.sudoku.grids import Grids, to_texts
 from ...hrm.sudoku.halting import Trace, trace
 from ...hrm.sudoku.pool import Pool, Report
-from ...hrm.sudoku.solving import Solution, best_batch_size, solutions, tiered_pool
+from ...hrm.sudoku.solving import BATCH_LIMIT, Solution, best_batch_size, solutions, tiered_pool
 from ..hrm_variants import resized
 from ..remembering import remembered
 from .mix import Mix
 
 FIXED_TOLERANCE = 0.005  # of accuracy, that fewer fixed steps may cost on the validation puzzles
+_COUNT_LIMIT = 1_000_000
 _PARITY_FLOOR, _PARITY_CEILING, _PARITY_ROWS = 0.02, 0.5, 256
 
 
@@ -45,6 +46,13 @@ def ways(on_gpu: bool) -> dict[str, Way]:
         "tiered": Way(True, "last"),
         "early_exit": Way(True, "halting"),
     }
+
+
+def check_sizes(batch_sizes: Sequence[int], *counts: int) -> None:
+    if max(batch_sizes) > BATCH_LIMIT:
+        raise ValueError(f"batch_sizes has {max(batch_sizes)}, and the limit is {BATCH_LIMIT}")
+    if max(counts) > _COUNT_LIMIT:
+        raise ValueError(f"test_count, validation_count and stream_count stop at {_COUNT_LIMIT:,}")
 
 
 class Subject:
