@@ -69,10 +69,13 @@ class Trainer:
     def _graphed(self) -> Callable[[], object]:
         live = [*self.model.state_dict().values(), *self.state().values()]
         before = [tensor.clone() for tensor in live]  # capturing takes a step, which is undone
-        self._optimizer.prepare(self.step + 1)
+
+        def undo() -> None:
+            for tensor, kept in zip(live, before, strict=True):
+                tensor.copy_(kept)
+
         with _deterministic():
-            graph, _ = capture(self._step, self._device, lambda: torch._foreach_copy_(live, before))
-        return graph.replay
+            return capture(self._step, self._device, undo)[0].replay
 
     def _step(self) -> None:
         size = self.recipe.batch_size
