@@ -8,19 +8,23 @@ from dataclasses import replace
 from ..sizes import ceil_div, power_of_two
 from .layout import Geometry
 from .tiles import Plan, Tile
-from .tuned import TUNED
+from .tuned import SUDOKU, TUNED
 
 _PAPER = (512, 8, 64, 1536)  # width, heads, head width, MLP width
+_SUDOKU = (256, 8, 32, 768, 82)  # those, and positions
+_MANY_ROWS = 8192
 _ENOUGH_HEADS = 48  # programs; with fewer, a whole head per program leaves the GPU idle
 _ENOUGH_TILES = 96
 
 
 def choose_plan(g: Geometry, batch: int, positions: int, itemsize: int, hopper: bool) -> Plan:
-    """Tuned tiles for the paper's model on Hopper, a rule for others there, else safe ones."""
+    """Tuned tiles for two models on Hopper, a rule for others there, else safe ones."""
     inner = g.heads * g.head_width
     if not hopper or itemsize != 2 or g.width % 64 or inner % 64 or g.head_width > 128:
         return default_plan(g, itemsize)
     rows = batch * positions
+    if (g.width, g.heads, g.head_width, g.mlp, positions) == _SUDOKU and rows >= _MANY_ROWS:
+        return SUDOKU
     keys = min(128, power_of_two(positions, 16))
     if (g.width, g.heads, g.head_width, g.mlp) == _PAPER:
         plan = TUNED[min((size for size in TUNED if size >= rows), default=max(TUNED))]

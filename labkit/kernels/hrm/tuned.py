@@ -1,10 +1,18 @@
-"""The paper's model on an H100, in 16 bits: the plan for up to so many rows.
-
-`tools/tune_hrm.py` finds these.
-"""
+"""Plans for an H100, in 16 bits. `tools/tune_hrm.py` finds these."""
 
 from .tiles import Plan, Tile
 
+# The shipped Sudoku model, with many rows. Its 82 positions fill too little of a whole head's tile.
+SUDOKU = Plan(
+    qkv=Tile(128, 256, 64, 8, 3, tma=True, persistent=1, trigger=2),
+    attention=Tile(64, 128),
+    out=Tile(128, 64, 64, 4, 3, tma=True, trigger=0),
+    gate_up=Tile(128, 128, 64, 8, 3, tma=True, persistent=2),
+    down=Tile(128, 128, 64, 4, 3, tma=True),
+    slots=4,
+)
+
+# The paper's model: the plan for up to so many rows.
 TUNED = {
     64: Plan(
         qkv=Tile(32, 64, 512, tma=True, preload=True, swap=True),

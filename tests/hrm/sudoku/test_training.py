@@ -115,7 +115,7 @@ def test_a_run_that_is_stopped_twice_ends_with_the_same_bits(tmp_path, device, m
     whole, parts = tmp_path / "whole", tmp_path / "parts"
     on_gpu = device == "cuda"
     options = {"arch": {} if on_gpu else ARCH, "device": device}
-    sizes = ["--steps", 200, "--batch-size", 512] if on_gpu else ["--steps", 12]
+    sizes = ["--steps", 200, "--batch-size", 256] if on_gpu else ["--steps", 12]
     assert train(whole, *sizes, **options) == 0
     assert train(parts, *sizes, "--max-seconds", 1e-9, **options) == 0
     assert not parts.exists()
