@@ -37,6 +37,7 @@ class Pool:
 
     @torch.inference_mode(False)  # later calls may be in either mode
     def __init__(self, step: Step, config: HRMConfig, device: torch.device, size: int) -> None:
+        device = torch.empty(0, device=device).device  # with its index
         self.size, self.model, self._device = size, step, device
         on_gpu = device.type == "cuda"
         self._ring = torch.zeros(_RING_BATCHES * size, CELLS, dtype=torch.uint8, device=device)
