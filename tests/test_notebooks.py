@@ -132,6 +132,7 @@ def test_the_manuals_ablation_runs(tmp_path, monkeypatch):
         ("cost.md", "memory-bound"),
         ("decoder.md", "torch.Size([2, 1000])"),
         ("equilibrium.md", "cosine 1.000"),
+        ("sudoku.md", " True "),
     ],
 )
 def test_the_manuals_examples_run(page, printed, capsys, monkeypatch):

@@ -28,7 +28,7 @@ from .subject import Subject
 
 RATE = "puzzles/s"
 _FILLS, _LEAST_PUZZLES = 32, 200  # of a batch size's stream, where the whole one would take long
-_EXAMPLE_STEPS = 6
+_EXAMPLE_STEPS = 7
 
 
 class Measurer:
@@ -50,8 +50,8 @@ class Measurer:
         if subject.threshold == math.inf:
             yield failure_row("early_exit", "threshold", Unsupported("none keeps the accuracy"))
         else:
-            how = "chosen on the validation puzzles" if subject.given_threshold is None else "given"
-            yield Row("early_exit", "threshold", subject.threshold, "logit", note=how)
+            note = subject.threshold_source
+            yield Row("early_exit", "threshold", subject.threshold, "logit", note=note)
         yield Row(f"{subject.peer}_fewest", "fixed_steps", subject.fewest_steps, "steps")
         yield Row(subject.peer, "fixed_steps", subject.steps, "steps")
         for name, threshold in (("tiered", math.inf), ("early_exit", subject.threshold)):
@@ -179,7 +179,7 @@ class Measurer:
             yield Row(name, "streamed_throughput", tally[0] / seconds, RATE, n=1, clock="wall")
 
     def example(self, path: Path) -> Iterator[Row]:
-        """The first solved test puzzle among those that halt nearest to step six, if any is."""
+        """The first solved test puzzle among those that halt nearest to step seven, if any is."""
         subject = self._subject
         traced = subject.trace(True, self._size("early_exit"))
         steps, correct = traced.halting(subject.threshold)

@@ -19,9 +19,16 @@ from ...hrm.checkpoint import Stored
 from ...hrm.graphed import Step
 from ...hrm.sudoku.generator import generate
 from ...hrm.sudoku.grids import Grids, to_texts
-from ...hrm.sudoku.halting import Trace, trace
+from ...hrm.sudoku.halting import TOLERANCE, Trace, trace
 from ...hrm.sudoku.pool import Pool, Report
-from ...hrm.sudoku.solving import BATCH_LIMIT, Solution, best_batch_size, solutions, tiered_pool
+from ...hrm.sudoku.solving import (
+    BATCH_LIMIT,
+    Solution,
+    best_batch_size,
+    own_threshold,
+    solutions,
+    tiered_pool,
+)
 from ..hrm_variants import resized
 from ..remembering import remembered
 from .mix import Mix
@@ -66,7 +73,13 @@ class Subject:
         self.steps = steps or stored.model.config.halt_max_steps
         self.ways = ways(device.type == "cuda")
         self.peer = next(iter(self.ways))
-        self.given_threshold, self._validation_count = threshold, validation_count
+        self._threshold, self._validation_count = threshold, validation_count
+        self.threshold_source = "given"
+        if threshold is None and validation_count * TOLERANCE < 1 and "threshold" in stored.about:
+            # So few puzzles could not show the loss that a threshold is allowed.
+            self._threshold, self.threshold_source = own_threshold(stored), "the checkpoint's own"
+        elif threshold is None:
+            self.threshold_source = "chosen on the validation puzzles"
         # Whole passes, so that every test puzzle weighs the same.
         self._passes = max(1, round(stream_count / len(mix.puzzles)))
         self.setup_seconds: dict[tuple[bool, int], float] = {}
@@ -91,7 +104,7 @@ class Subject:
 
     @functools.cached_property
     def threshold(self) -> float:
-        return self.validation.threshold() if self.given_threshold is None else self.given_threshold
+        return self.validation.threshold() if self._threshold is None else self._threshold
 
     @functools.cached_property
     def fewest_steps(self) -> int:

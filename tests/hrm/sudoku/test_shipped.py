@@ -1,0 +1,77 @@
+"""The shipped model, from Python and from a shell."""
+
+import json
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from sudoku_support import GRADES, is_solution, texts
+from support import DEVICES, shared_file
+
+from labkit.cli import _parser, main
+from labkit.hrm import load_checkpoint, read_puzzles, solve
+from labkit.hrm.checkpoint import read_checkpoint
+from labkit.hrm.sudoku.grids import to_array
+from labkit.hrm.sudoku.solving import SHIPPED
+from labkit.hrm.training.data import unseen
+from labkit.hrm.training.recipe import sudoku_config
+
+
+def bank(grade):
+    return read_puzzles(shared_file("sudoku", f"{grade}.txt"))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_it_solves_easy_puzzles_and_halts_early(device):
+    puzzles = bank("easy")[: 500 if device == "cuda" else 8]
+    results = solve(puzzles, device=device)
+    checked = [is_solution(r.grid, puzzle) for r, puzzle in zip(results, puzzles, strict=True)]
+    assert [result.solved for result in results] == checked
+    assert sum(checked) >= 0.9 * len(puzzles)
+    assert sum(result.steps for result in results) < 3 * len(puzzles)
+
+
+def test_it_is_small_is_the_default_recipe_and_saw_no_test_puzzle():
+    model, about, extras = read_checkpoint(SHIPPED, {})
+    assert SHIPPED.stat().st_size < 16 * 2**20
+    assert model.config == sudoku_config({})
+    defaults = vars(_parser().parse_args(["train-hrm", "file"]))
+    assert about["recipe"].items() - defaults.items() == {
+        (name, about["recipe"][name]) for name in ("puzzles", "puzzles_hash")
+    }
+    for grade in GRADES:
+        fresh = unseen(to_array(bank(grade)), extras["trained_on"].numpy())
+        assert fresh[:500].all() and not fresh[500:].any()
+
+
+@pytest.mark.parametrize(("about", "message"), [({"format": 2}, "format 2"), ([], "damaged")])
+def test_a_checkpoint_from_another_format_is_refused(tmp_path, about, message):
+    with safe_open(SHIPPED, "pt") as file:
+        (key,) = file.metadata()
+    save_file({"x": torch.zeros(1)}, tmp_path / "model", {key: json.dumps(about)})
+    with pytest.raises(ValueError, match=message):
+        load_checkpoint(tmp_path / "model")
+
+
+def test_the_command_solves_around_bad_lines(tmp_path, capfd):
+    (puzzles, answers), file = texts(), tmp_path / "puzzles.csv"
+    impossible = "023456789" + "100000000" + "0" * 63
+    lines = ["My puzzles", "puzzle;solution", f"{puzzles[0]};", "5,3E+80;", f"{impossible};"]
+    file.write_text("\r\n".join([*lines, "", f"{puzzles[1]};{answers[1]}"]), "utf-8-sig")
+    assert main(["solve", str(file), "--device", "cpu", "--max-steps", "8"]) == 1
+    printed, said = capfd.readouterr()
+    header, *rows = (line.split(",") for line in printed.splitlines())
+    assert header == ["line", "grid", "solved", "steps"]
+    assert [row[::2] for row in rows] == [["3", "true"], ["5", "false"], ["7", "true"]]
+    assert [rows[0][1], rows[2][1]] == answers[:2]
+    assert "line 4: a spreadsheet" in said and "line 5: it has no solution" in said
+    assert "Solved 2 of 3" in said
+
+
+def test_the_commands_generate_and_refuse(capfd):
+    assert main(["generate", "2", "--seed", "7"]) == 0
+    assert capfd.readouterr().out.split() == texts()[0][:2]
+    assert main(["generate", "-1"]) == main(["solve", "absent"]) == 2
+    printed, said = capfd.readouterr()
+    assert not printed and "absent does not exist" in said
