@@ -37,9 +37,8 @@ def test_it_is_small_is_the_default_recipe_and_saw_no_test_puzzle():
     assert SHIPPED.stat().st_size < 16 * 2**20
     assert model.config == sudoku_config({})
     defaults = vars(_parser().parse_args(["train-hrm", "file"]))
-    assert about["recipe"].items() - defaults.items() == {
-        (name, about["recipe"][name]) for name in ("puzzles", "puzzles_hash")
-    }
+    differing = {name for name, value in about["recipe"].items() if defaults.get(name) != value}
+    assert differing == {"puzzles", "puzzles_hash"}
     for grade in GRADES:
         fresh = unseen(to_array(bank(grade)), extras["trained_on"].numpy())
         assert fresh[:500].all() and not fresh[500:].any()
