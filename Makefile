@@ -1,19 +1,25 @@
-# Both commands set up .venv first. ARGS goes to labkit: make figures ARGS="--preset smoke"
+# Each command sets up .venv first. ARGS goes to labkit: make figures ARGS="--preset smoke"
 PYTHON ?= python3
 # The version that the tests run on. For another build: make figures TORCH="torch==2.11.0"
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: figures test
+.PHONY: figures lab test test-slow
 
 figures: .venv/.ready
-	$(BIN)/labkit run $(ARGS)
+	$(BIN)/labkit run --report $(ARGS)
+
+lab: .venv/.ready
+	$(BIN)/labkit lab $(ARGS)
 
 test: .venv/.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 -m "not slow"
+
+test-slow: .venv/.ready
+	$(BIN)/pytest -m slow
 
 .venv/.ready: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("labkit needs Python 3.11 or later: make PYTHON=python3.12")'

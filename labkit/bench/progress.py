@@ -9,7 +9,7 @@ from typing import Any, Self
 _LINE_INTERVAL_SECONDS = 0.5
 
 
-def _in_live_notebook() -> bool:
+def in_live_notebook() -> bool:
     """A front end with a person behind it accepts input; papermill does not."""
     ipython = sys.modules.get("IPython")
     kernel = getattr(ipython and ipython.get_ipython(), "kernel", None)
@@ -18,7 +18,7 @@ def _in_live_notebook() -> bool:
 
 def say(line: str) -> None:
     """A headless kernel's `print` reaches only the notebook; the real stderr reaches both."""
-    print(line, file=sys.stdout if _in_live_notebook() else sys.__stderr__, flush=True)
+    print(line, file=sys.stdout if in_live_notebook() else sys.__stderr__, flush=True)
 
 
 class Progress:
@@ -29,7 +29,7 @@ class Progress:
         self._start = time.monotonic()
         self._last_line = -_LINE_INTERVAL_SECONDS
         self._bar: Any = None
-        if _in_live_notebook():
+        if in_live_notebook():
             from tqdm.auto import tqdm
 
             self._bar = tqdm(desc=name, total=total, initial=done, miniters=1, unit="point")

@@ -39,11 +39,11 @@ def run_sweep(
                 return
             progress.begin(describe(point))
             writer.begin(point)
-            writer.add(point, _measure(measure, point), device_id)
+            writer.add(point, measure_point(measure, point), device_id)
             progress.advance()
 
 
-def _measure(measure: Measure, point: Point) -> list[Row]:
+def measure_point(measure: Measure, point: Point) -> list[Row]:
     """The point's rows. An error keeps those yielded so far, and adds one for `all` variants."""
     rows: list[Row] = []
     try:

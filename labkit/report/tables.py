@@ -101,18 +101,18 @@ def _csv(rows: list[Any]) -> str:
     return csv_text(map(cell, row) for row in rows)
 
 
-def _latex_text(text: str) -> str:
+def latex_text(text: str) -> str:
     return text if isinstance(text, Latex) else "".join(_LATEX.get(c, c) for c in text)
 
 
 def _latex(header: list[str], rows: list[list[str]], right: list[bool], caption: str) -> str:
-    top, *body = (" & ".join(map(_latex_text, row)) + r" \\" for row in (header, *rows))
+    top, *body = (" & ".join(map(latex_text, row)) + r" \\" for row in (header, *rows))
     columns = "".join("r" if flag else "l" for flag in right)
     lines = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", top, r"\midrule", *body]
     lines += [r"\bottomrule", r"\end{tabular}"]
     if caption:
         opening = [r"\begin{table*}", r"\centering\footnotesize"]
-        lines = [*opening, rf"\caption{{{_latex_text(caption)}}}", *lines, r"\end{table*}"]
+        lines = [*opening, rf"\caption{{{latex_text(caption)}}}", *lines, r"\end{table*}"]
     return "\n".join(lines) + "\n"
 
 

@@ -54,7 +54,7 @@ def open_run(
     """Start the run that `record` describes, or find it there. It is finished when `suites` are."""
     if (folder / RECORD).exists() and not overwrite:
         stored = read_record(folder)
-        if changes := list(_differences({k: stored.get(k) for k in _IDENTITY}, record)):
+        if changes := list(differences(stored, record)):
             raise ValueError(f"{folder} holds another run ({'; '.join(changes)}): {_ADVICE}")
         if (folder / RESULTS).exists() or stored["rows"]:
             read_rows(folder, stored)  # a damaged run is refused untouched
@@ -71,6 +71,18 @@ def open_run(
         replace_file(folder / RESULTS, csv_text([["suite", *COLUMNS]]))
         replace_file(folder / SAMPLES, b"")
     return stored
+
+
+def differences(stored: Mapping[str, Any], record: Mapping[str, Any]) -> Iterator[str]:
+    """Why rows of the two records may not share a folder."""
+    return _differences({name: stored.get(name) for name in _IDENTITY}, record)
+
+
+def opening_lines(folder: Path, stored: Mapping[str, Any]) -> Iterator[str]:
+    yield f"{stored['study']} on {stored['device']}: {describe(stored['parameters'])}"
+    if stored["rows"] or stored["point"]:
+        where = f"; it ended at {describe(stored['point'])}" if stored["point"] else ""
+        yield f"Resuming {folder}, which has {stored['rows']} rows{where}"
 
 
 def copy_run(source: Path, target: Path, overwrite: bool) -> None:
@@ -98,7 +110,7 @@ def write_exports(folder: Path, files: Mapping[str, bytes | str]) -> None:
     for name in files:
         if name in (RECORD, RESULTS, SAMPLES, EXPORTS) or Path(name).name != name:
             raise ValueError(f"{name!r} cannot be the name of a figure or table")
-    replace_file(folder / EXPORTS, json.dumps(sorted({*_exports(folder), *files})) + "\n")
+    replace_file(folder / EXPORTS, json.dumps(sorted({*exports(folder), *files})) + "\n")
     for name, content in files.items():
         replace_file(folder / name, content)
 
@@ -136,7 +148,9 @@ class SuiteWriter:
         self._done = {self._key(row) for row in mine} - again
         if self._done and record["suites"].get(suite, {}).get("code_hash") != code_hash:
             raise ValueError(f"the code of suite {suite} has changed since {folder}: {_ADVICE}")
+        self._order = {self._key(point): place for place, point in enumerate(points)}
         self.missing = [point for point in points if self._key(point) not in self._done]
+        self._left = len(self.missing)
         record["suites"][suite] = {"code_hash": code_hash, "complete": not self.missing}
         if self.missing:
             self._restart(rows)
@@ -162,8 +176,20 @@ class SuiteWriter:
         append_file(self.folder / RESULTS, csv_text(lines).encode())
         self.record["rows"] += len(rows)
         self.record["point"] = None
-        self.record["suites"][self.suite]["complete"] = point is self.missing[-1]
+        self._left -= 1
+        self.record["suites"][self.suite]["complete"] = not self._left
         _write_record(self.folder, self.record)
+
+    def sort(self) -> None:
+        """Put the suite's rows in its points' order, where they finished in another."""
+        header, rows = read_rows(self.folder, self.record)
+        places = [place for place, row in enumerate(rows) if row["suite"] == self.suite]
+        own = [rows[place] for place in places]
+        ordered = sorted(own, key=lambda row: self._order.get(self._key(row), 0))
+        if ordered != own:
+            for place, row in zip(places, ordered, strict=True):
+                rows[place] = row
+            replace_file(self.folder / RESULTS, csv_text([header, *(row.values() for row in rows)]))
 
     def _restart(self, rows: list[dict[str, str]]) -> None:
         """Before appending: drop what is stale, and give the file this suite's columns."""
@@ -173,7 +199,7 @@ class SuiteWriter:
         for row in rows:
             stays = row["suite"] != self.suite or self._key(row) in self._done
             (kept if stays else stale).append([row.get(name, "") for name in header])
-        _remove_exports(self.folder)
+        remove_exports(self.folder)
         # Stale rows move to the end, leave the count, and only then the file. A kill between any
         # two of those steps leaves every kept row readable.
         replace_file(self.folder / RESULTS, csv_text([header, *kept, *stale]))
@@ -204,7 +230,7 @@ def _differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> Iterat
             yield f"{name} was {old}, and is now {new}"
 
 
-def _exports(folder: Path) -> list[str]:
+def exports(folder: Path) -> list[str]:
     try:
         names = json.loads((folder / EXPORTS).read_text())
         return [name for name in names if (folder / name).is_file() and Path(name).name == name]
@@ -212,8 +238,8 @@ def _exports(folder: Path) -> list[str]:
         return []
 
 
-def _remove_exports(folder: Path) -> None:
-    for name in {*_exports(folder), EXPORTS} - {RECORD, RESULTS, SAMPLES}:
+def remove_exports(folder: Path) -> None:
+    for name in {*exports(folder), EXPORTS} - {RECORD, RESULTS, SAMPLES}:
         (folder / name).unlink(missing_ok=True)
 
 
@@ -224,7 +250,7 @@ def _clear(folder: Path) -> None:
         if any(not path.name.startswith(".") for path in folder.iterdir()):
             raise ValueError(f"{folder} holds files, but no {RECORD}; choose another out")
         return
-    _remove_exports(folder)
+    remove_exports(folder)
     shutil.rmtree(folder / ARTIFACTS, ignore_errors=True)
     for name in (RESULTS, SAMPLES, RECORD):
         (folder / name).unlink(missing_ok=True)

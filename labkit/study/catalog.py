@@ -1,14 +1,17 @@
-"""Find a study's notebook and read its parameter names."""
+"""Find a study's notebook and its runs."""
 
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..results.reader import read_record
+from ..results.rows import RECORD
 from .cells import LOST_TAG, assigned_names
 from .parameters import Refused, suggestion
-from .provenance import CHECKOUT, PACKAGE
+from .provenance import WORKBOOK
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,7 @@ class Notebook:
     path: Path
     question: str  # its title
     parameters: tuple[str, ...]
+    cells: tuple[tuple[str, bool], ...]  # each code cell, and whether it is the parameters
 
     @property
     def name(self) -> str:
@@ -23,8 +27,41 @@ class Notebook:
 
 
 def built_in() -> dict[str, Path]:
-    folder = (CHECKOUT or PACKAGE) / "notebooks"
-    return {path.stem: path for path in sorted(folder.glob("*.ipynb"))}
+    return {path.stem: path for path in sorted(WORKBOOK.glob("notebooks/*.ipynb"))}
+
+
+def find_runs(folder: Path) -> list[Path]:
+    """`folder` if it is a study's run, or else the runs one or two levels below it."""
+    for pattern in (RECORD, f"*/{RECORD}", f"*/*/{RECORD}"):
+        if found := sorted(path.parent for path in folder.glob(pattern)):
+            return found
+    return []
+
+
+def runs_in(folders: Sequence[str]) -> list[Path]:
+    """Of the folders that a user names. Without any, `figures/` here, or else labkit's own."""
+    if not folders:
+        return find_runs(Path("figures").absolute()) or find_runs(WORKBOOK / "figures")
+    runs = []
+    for folder in (Path(name).expanduser().absolute() for name in folders):
+        if not (found := find_runs(folder)):
+            cause = (
+                f"has no {RECORD}, nor have its folders" if folder.exists() else "does not exist"
+            )
+            raise Refused(f"{folder} holds no run: it {cause}")
+        runs += found
+    return list(dict.fromkeys(path.resolve() for path in runs))
+
+
+def notebook_of(folder: Path, own: Sequence[Notebook] = ()) -> Notebook:
+    """For a run. Never by a path in it: a run folder does not choose what is executed."""
+    study = read_record(folder)["study"]
+    for notebook in own:
+        if notebook.name == study:
+            return notebook
+    if study not in built_in():
+        raise Refused(f"{folder} is a run of {study}, which is not built in; pass --notebook")
+    return read_notebook(built_in()[study])
 
 
 def find_notebook(study: str) -> Notebook:
@@ -51,4 +88,6 @@ def read_notebook(path: Path) -> Notebook:
     if len(tagged) != 1:
         raise Refused(f"{path}: {LOST_TAG}")
     opening = next((source for kind, _, source in cells if kind == "markdown"), "")
-    return Notebook(path, opening.partition("\n")[0].lstrip("# "), tuple(assigned_names(tagged[0])))
+    code = tuple((source, "parameters" in tags) for kind, tags, source in cells if kind == "code")
+    question = opening.partition("\n")[0].lstrip("# ")
+    return Notebook(path, question, tuple(assigned_names(tagged[0])), code)

@@ -19,10 +19,9 @@ from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 
-from ..results import writer
 from ..results.files import replace_file
-from ..results.reader import read_record
 from .catalog import Notebook
+from .endings import Ended, how_to_resume
 from .parameters import Refused
 from .provenance import PACKAGE
 
@@ -31,14 +30,6 @@ _START_KERNEL = (
     "import sys; sys.path[:] = [*filter(None, sys.path), sys.argv.pop(1)];"
     "from ipykernel.kernelapp import launch_new_instance; launch_new_instance()"
 )
-
-
-class Ended(Exception):
-    """The notebook did not run to its end. `status` is the exit status to pass on."""
-
-    def __init__(self, message: str, status: int = 1) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 def execute(notebook: Notebook, parameters: Mapping[str, Any], out: Path) -> None:
@@ -102,9 +93,9 @@ def _run(source: Path, result: Path, parameters: dict[str, Any], folder: Path) -
         for number, handler in previous.items():
             signal.signal(number, handler)
     if signals:
-        raise Ended(f"interrupted{_mark(folder, 'interrupted')}", 128 + signals[0])
+        raise Ended(f"interrupted{how_to_resume(folder, 'interrupted')}", 128 + signals[0])
     if isinstance(running.exception(), DeadKernelError):
-        raise Ended(f"the kernel died{_mark(folder, 'failed')}")
+        raise Ended(f"the kernel died{how_to_resume(folder, 'failed')}")
     running.result()
 
 
@@ -114,17 +105,6 @@ def _kill(kernels: list[AsyncKernelManager]) -> None:
         if pid := getattr(kernel.provisioner, "pid", None):
             with contextlib.suppress(OSError):
                 os.killpg(pid, signal.SIGKILL) if os.name == "posix" else os.kill(pid, 9)
-
-
-def _mark(folder: Path, state: str) -> str:
-    """Record how an unfinished run ended. Returns where, and how to go on."""
-    with contextlib.suppress(ValueError, OSError):
-        if read_record(folder).get("state") in ("running", "interrupted"):
-            with writer.locked(folder):
-                point = writer.mark(folder, state).get("point")
-            where = f" at {writer.describe(point)}" if point else ""
-            return f"{where}; to resume, run again with --out {folder.parent} and no --overwrite"
-    return ""
 
 
 def _was_executed(path: Path) -> bool:

@@ -19,9 +19,12 @@ from .. import __version__
 
 PACKAGE = Path(__file__).parents[1]
 CHECKOUT = PACKAGE.parent if (PACKAGE.parent / "notebooks").is_dir() else None
+WORKBOOK = CHECKOUT or PACKAGE  # holds start.ipynb, notebooks/ and figures/
 # Changing how results are drawn or launched does not make the measured ones stale.
-_NOT_MEASURING = ("report/", "cli.py", "study/launch.py", "study/catalog.py", "study/yaml_input.py")
-_NOT_MEASURING += ("study/model_commands.py",)  # type: ignore[assignment]
+_NOT_MEASURING = (
+    "report/", "commands/", "workbook/", "cli.py",
+    "study/launch.py", "study/catalog.py", "study/yaml_input.py",
+)  # fmt: skip
 
 
 def code_hash() -> str:

@@ -18,17 +18,18 @@ import torch
 from IPython.display import Image, Markdown, display
 from matplotlib.figure import Figure
 
-from ..bench.progress import say
+from ..bench.progress import in_live_notebook, say
 from ..bench.sweep import Measure, run_sweep
 from ..hardware.device import device_name, resolve_device
 from ..hardware.sensors import driver_version
 from ..report.figures import render_figure
+from ..report.numbers import render_macros, shown_numbers
 from ..report.tables import markdown_text, render_table
 from ..results import Run, read_run, writer
 from ..results.reader import read_record
 from ..results.rows import ARTIFACTS, COLUMNS, FAULTS
 from ..results.writer import describe
-from . import provenance
+from . import context, provenance
 from .cells import check_injected
 from .parameters import Param, Refused, common_parameters, resolve
 
@@ -96,8 +97,14 @@ class Study:
         """
         self._tracked[name] = file
 
-    def sweep(self, suite: str, points: Iterable[writer.Point], measure: Measure) -> None:
-        """Save the rows that `measure(**point)` yields, for each point that has none yet."""
+    def sweep(
+        self, suite: str, points: Iterable[writer.Point], measure: Measure, *,
+        compared: Sequence[str] = (),
+    ) -> None:  # fmt: skip
+        """Save the rows that `measure(**point)` yields, for each point that has none yet.
+
+        On several devices, points that differ only in the columns `compared` stay on one.
+        """
         if suite not in self._suites:
             raise ValueError(f"suite {suite!r} is not one of the study's: {list(self._suites)}")
         if not self.measuring or suite not in self.parameters.suites:
@@ -105,6 +112,8 @@ class Study:
         points = list({json.dumps(dict(p), sort_keys=True): p for p in points}.values())
         if not points:
             raise Refused(f"suite {suite} has no points")
+        if unknown := set(compared).difference(*points):
+            raise ValueError(f"compared names {sorted(unknown)}, which the points do not have")
         if provenance.code_hash() != _LOADED_CODE:
             raise Refused("labkit's files changed after they were imported; restart the kernel")
 
@@ -117,9 +126,11 @@ class Study:
             self._holding(),
             torch.cuda.device(self.device) if on_gpu else contextlib.nullcontext(),
         ):
-            saver = writer.SuiteWriter(
-                self.folder, suite, points, provenance.function_hash(measure)
-            )
+            code = provenance.function_hash(measure)
+            if context.replica:
+                about = {"suite": suite, "points": points, "code_hash": code, "compared": compared}
+                return context.replica.sweep(about, seeded)
+            saver = writer.SuiteWriter(self.folder, suite, points, code)
             try:
                 run_sweep(saver, len(points), seeded, str(self.device), self._has_time)
             except BaseException as error:
@@ -140,7 +151,7 @@ class Study:
 
     def save_figure(self, name: str, figure: Figure) -> None:
         """Write `<name>.pdf` and `<name>.png`, and show the figure."""
-        files = render_figure(figure)
+        files = render_figure(figure, context.figure_formats)
         self._export(name, files)
         display(Image(files["png"], width=round(130 * figure.get_figwidth())))
 
@@ -149,6 +160,26 @@ class Study:
         files = render_table(table, caption)
         self._export(name, files)
         display(Markdown(files["md"]))
+
+    def save_numbers(self, numbers: Mapping[str, Any]) -> None:
+        """Write the headline numbers to `numbers.json`, and as macros to `numbers.tex`.
+
+        Text is kept as it is, a number gets three figures, and `None` or NaN is left out.
+        """
+        shown = shown_numbers(numbers)
+        files = {"json": json.dumps(shown, indent=1) + "\n"}
+        self._export("numbers", files | {"tex": render_macros({self.name: shown})})
+
+    def explore(self, metric: str | None = None, suite: str | None = None, **where: Any) -> None:
+        """In JupyterLab, show an explorer of the study's runs that opens on this selection.
+
+        A headless run shows nothing, and none of its results comes from here.
+        """
+        if in_live_notebook():
+            from ..workbook.exploring import explorer
+
+            first = None if self.measuring else self.parameters.recorded
+            display(explorer(self.name, first, self.folder, metric, suite, where))
 
     def save_findings(self, paragraphs: Iterable[str]) -> None:
         """Write plain-text paragraphs to `findings.md`, with what the run lacks, and show them."""
@@ -174,8 +205,9 @@ class Study:
         if self.measuring:
             with self._holding():
                 writer.mark(self.folder, "failed" if len(faults) else "finished")
-        say(f"Wrote {self.folder}")
-        if self.measuring and _unfinished(run.record):
+        if not context.quiet:
+            say(f"Wrote {self.folder}")
+        if self.measuring and _unfinished(run.record) and not context.quiet:
             flag = " and without overwrite" if self.parameters.overwrite else ""
             say(f"Points are left. To resume, run again with out={self.folder.parent}{flag}")
         if self.measuring and len(faults):
@@ -221,6 +253,7 @@ class Study:
             "study": self.name,
             "preset": values["preset"],
             "parameters": _plain(kept),
+            "given": sorted(self.given - {*_CONTROLS, "preset", "device"}),
             "files": {key: provenance.file_hash(path) for key, path in files.items()},
             "device": device_name(self.device),
             "threads": None if self.device.type == "cuda" else torch.get_num_threads(),
@@ -231,11 +264,12 @@ class Study:
             "started": datetime.now(UTC).isoformat(timespec="seconds"),
             "id": uuid.uuid4().hex,
         }
+        if context.replica:
+            controls = {name: values[name] for name in ("overwrite", "suites", "max_seconds")}
+            return context.replica.open(self.folder, self.device, {"record": record, **controls})
         stored = writer.open_run(self.folder, record, values["overwrite"], values["suites"])
-        say(f"{self.name} on {record['device']}: {describe(kept)}")
-        if stored["rows"] or stored["point"]:
-            where = f"; it ended at {describe(stored['point'])}" if stored["point"] else ""
-            say(f"Resuming {self.folder}, which has {stored['rows']} rows{where}")
+        for line in writer.opening_lines(self.folder, stored):
+            say(line)
 
     def _has_time(self) -> bool:
         """The first point always runs, so that every attempt makes progress."""

@@ -2,7 +2,7 @@
 
 One step, which on a GPU is one CUDA graph, hands each free slot the next puzzle from a ring on
 the device, runs the model, decides who halts, and packs a report. The host keeps the ring filled
-and reads each report while the next step runs, so the device never waits for it.
+and reads each report while the next step runs.
 """
 
 from __future__ import annotations
@@ -49,6 +49,7 @@ class Pool:
         self._upload = torch.empty(self._ring.shape, dtype=torch.uint8, pin_memory=on_gpu)
         shape = (2 if on_gpu else 1, size, REPORT.itemsize)
         self._downloads = torch.empty(shape, dtype=torch.uint8, pin_memory=on_gpu).unbind()
+        self._last: torch.cuda.Event | None = None
         self._graph = capture(self.step, device) if on_gpu else None
 
     def run(self, puzzles: Iterable[Grids], threshold: float, most_steps: int) -> Iterator[Report]:
@@ -56,6 +57,8 @@ class Pool:
 
         A puzzle halts when its Q logit is above `threshold`, or after `most_steps`.
         """
+        if self._last:  # an earlier run may have left a step in flight, on another stream
+            self._last.synchronize()
         self._carry.halted.fill_(True)
         self._threshold.fill_(threshold)
         self._most_steps.fill_(most_steps)
@@ -115,9 +118,9 @@ class Pool:
         graph, report = self._graph
         with made_current(self._device):
             graph.replay()
-            return buffer.copy_(
-                report, non_blocking=True
-            ), torch.cuda.current_stream().record_event()
+            buffer.copy_(report, non_blocking=True)
+            self._last = torch.cuda.current_stream().record_event()
+        return buffer, self._last
 
     def _batch(self, indices: Tensor) -> dict[str, Tensor]:
         tokens = self._ring[indices % len(self._ring)].int() + 1

@@ -21,6 +21,7 @@ LINE_LIMIT = 65536  # characters
 _QUESTIONS = {"question", "questions", "quiz", "quizzes", "puzzle", "puzzles"}
 _ANSWERS = {"answer", "answers", "solution", "solutions"}
 _SEPARATORS, _CHUNK = "\t;,|", 1024
+_FEWEST_CLUES = 17
 _CELL, _QUOTED = re.compile(r"[0-9.]"), re.compile(r'"[^"]*"')
 
 
@@ -61,7 +62,8 @@ def scan(path: str | os.PathLike[str]) -> Iterator[Entry]:
         raise ValueError(f"{path} holds no puzzles: each is 81 digits or dots on one line")
 
 
-def _lines(path: str | os.PathLike[str]) -> Iterator[str]:
+def _lines(path: str | os.PathLike[str]) -> Iterator[str | None]:
+    """None stands for a line over the limit."""
     file = Path(path).expanduser()
     if path != "-" and (file.is_dir() or not file.exists()):
         raise ValueError(f"{path} {'is a folder' if file.is_dir() else 'does not exist'}")
@@ -73,19 +75,24 @@ def _lines(path: str | os.PathLike[str]) -> Iterator[str]:
         if b"\0" in start and not wide:
             raise ValueError(f"{path} is not text; unpack it, or save it as CSV")
         text = stack.enter_context(io.TextIOWrapper(raw, "utf-16" if wide else "utf-8", "replace"))
-        for number in itertools.count(1):
-            if not (line := text.readline(LINE_LIMIT + 2)):
-                return
-            if len(line) > LINE_LIMIT + 1:
-                raise ValueError(
-                    f"{path}, line {number} is over the limit of {LINE_LIMIT} characters"
-                )
-            yield line.lstrip("\ufeff")  # files that were joined keep theirs
+        while line := text.readline(LINE_LIMIT + 1):
+            yield (
+                None if _cut_short(line) else line.lstrip("\ufeff")
+            )  # joined files keep their BOMs
+            while _cut_short(line):
+                line = text.readline(LINE_LIMIT + 1)
 
 
-def _entries(lines: Iterable[str]) -> Iterator[Entry]:
+def _cut_short(line: str) -> bool:
+    return len(line) > LINE_LIMIT and not line.endswith("\n")
+
+
+def _entries(lines: Iterable[str | None]) -> Iterator[Entry]:
     header, begun = None, False
     for number, line in enumerate(lines, 1):
+        if line is None:
+            yield Entry(number, None, None, f"it is over the limit of {LINE_LIMIT} characters")
+            continue
         fields = _fields(line)
         if not any(fields):
             continue
@@ -109,6 +116,8 @@ def _fields(line: str) -> list[str]:
     text = line.strip()
     if is_number(text) or (len(text) == CELLS and '"' not in text and _resembles_grid(text)):
         return [text]
+    if start := re.match(r"(?:[0-9a-f]{12} +)?([0-9.]{81})(?: +[\d.,]+)?(?: +#.*)?$", text):
+        return [start[1]]  # a comma in its rating or comment separates nothing
     bare = _QUOTED.sub("", line)
     if separator := next((mark for mark in _SEPARATORS if mark in bare), None):
         fields = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
@@ -116,6 +125,8 @@ def _fields(line: str) -> list[str]:
             fields = filled[0].split()  # a bank's line, in the first column of a sheet
     else:
         fields = text.split()
+    if len(fields) == CELLS and all(len(field.strip()) <= 1 for field in fields):
+        return ["".join(field.strip() or "0" for field in fields)]  # a column for each cell
     # Spreadsheets mark a cell as text with a leading apostrophe, or as ="...".
     return [field.strip().removeprefix('="').strip("'\"") for field in fields]
 
@@ -139,12 +150,11 @@ def _header(fields: list[str]) -> _Header | None:
 
 
 def _is_title(line: str, fields: list[str], header: _Header | None) -> bool:
-    """Of a line before the first puzzle. A few digits, alone or in a data row, are a short one."""
-    if header and len(fields) == header.width:
+    """Of a line before the first puzzle: words or a rule, with fewer digits than any puzzle."""
+    if (header and len(fields) == header.width) or re.fullmatch(r"[\d.]+", line.strip()):
         return False
-    return (
-        not any(len(f) >= 5 and not f.strip("0123456789.") for f in fields)
-        and not line.strip().isdigit()
+    return sum(map(str.isdigit, line)) < _FEWEST_CLUES or (
+        not re.search(r"[\d.]{17}", line) and sum(map(str.isalpha, line)) > 12
     )
 
 
@@ -159,6 +169,9 @@ def _by_content(number: int, fields: list[str], grids: list[str]) -> Entry:
         return Entry(number, puzzle, answer)
     if grids and _is_full(grids[0]) and len(fields) > 1:
         return Entry(number, None, None, "it has a full grid, but no puzzle of 81 characters")
+    digits = "".join(filter(None, fields))
+    if not grids and len(digits) == 9:
+        return Entry(number, None, None, "it has 9 cells; put a puzzle's nine rows on one line")
     return Entry(number, max(grids or fields, key=len))
 
 

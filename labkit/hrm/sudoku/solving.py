@@ -70,7 +70,7 @@ def stream(
         raise TypeError("pass a list of puzzles: solve([puzzle]), or solve(read_puzzles(path))")
     _check_options(threshold, max_steps, batch_size)
     where, rest = resolve_device(str(device)), iter(puzzles)
-    first = list(itertools.islice(rest, (_GPU_BATCH // 4) ** 2))
+    first = list(itertools.islice(rest, 0 if batch_size else (_GPU_BATCH // 4) ** 2))
     size = int(batch_size or best_batch_size(len(first), where))
     key = _identity(checkpoint), where, size
     # Taken out while it is in use, so that no two calls share it.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import json
 import math
@@ -27,7 +26,7 @@ from ...results.files import replace_file
 from .subject import Subject
 
 RATE = "puzzles/s"
-_FILLS, _LEAST_PUZZLES = 32, 200  # of a batch size's stream, where the whole one would take long
+_FILLS, _LEAST_PUZZLES = 128, 200  # of a batch size's stream, where the whole one would take long
 _EXAMPLE_STEPS = 7
 
 
@@ -159,9 +158,7 @@ class Measurer:
         size, threshold, pools = self._size(name), subject.threshold, []
         model, device = subject.stored.model, subject.device
         held = peak_memory(lambda: pools.append(tiered_pool(model, device, size)), device)
-        texts = (
-            text for puzzles, _ in subject.mix.forms(subject.seed) for text in to_texts(puzzles)
-        )
+        texts = itertools.cycle(subject.stream[0])
 
         def run() -> None:
             stream = solutions(pools[0], itertools.islice(texts, count), threshold, subject.steps)
@@ -171,8 +168,8 @@ class Measurer:
         start = now_us()
         peak = peak_memory(run, device)
         seconds = (now_us() - start) / 1e6
-        yield Row(name, "setup_memory", held.above_baseline_bytes, "bytes")
-        yield Row(name, "stream_memory", peak.above_baseline_bytes, "bytes")
+        yield Row(name, "setup_memory", held.above_baseline_bytes, "B")
+        yield Row(name, "stream_memory", peak.above_baseline_bytes, "B")
         yield Row(name, "streamed", int(tally[0]), "puzzles")
         yield Row(name, "streamed_accuracy", tally[1] / tally[0], "fraction", n=int(tally[0]))
         if device.type == "cuda":  # elsewhere, counting the memory slows the run
@@ -199,24 +196,29 @@ class Measurer:
         subject = self._subject
         count = min(len(subject.stream[0]), max(_LEAST_PUZZLES, _FILLS * size))
         arrivals: list[float] = []  # of each step's report
-        waits: list[float] = []
+        halts: list[np.ndarray] = []  # the steps of the puzzles that ended in it
 
         def watch(report: Report) -> None:
             arrivals.append(now_us())
-            steps = report["steps"][report["halted"]].tolist()
-            waits.extend(arrivals[-1] - arrivals[-1 - taken] for taken in steps)
+            halts.append(report["steps"][report["halted"]])
 
         solver = subject.solver(name, size, count, watch=watch)
         synchronize(subject.device)
         arrivals.append(now_us())
         results = solver()
         timing = Timing((now_us() - arrivals[0],), "wall", "warm", "")
-        subject.scored(results)
         yield timing.rate_row(name, "batch_throughput", count, RATE)
-        first = Row(name, "", 0, "us", n=count, clock="wall", cache="warm")
+        occupancy = subject.scored(results)[1].sum() / (size * len(halts))
+        yield Row(name, "occupancy", float(occupancy), "fraction", n=count)
+        ends = np.repeat(np.arange(1, len(arrivals)), list(map(len, halts)))
+        starts = ends - np.concatenate(halts)
+        waits = np.take(arrivals, ends) - np.take(arrivals, starts)
+        # The first to take the slots also waited for the ring to be filled.
+        waits = waits[starts > 0] if starts.any() else waits
         for rank in (50, 90, 99):
-            yield dataclasses.replace(
-                first, metric=f"latency_p{rank}", value=float(np.percentile(waits, rank))
+            wait = float(np.percentile(waits, rank))
+            yield Row(
+                name, f"latency_p{rank}", wait, "us", n=len(waits), clock="wall", cache="warm"
             )
         if (way := subject.ways[name]).rule == "last":
             yield Row(

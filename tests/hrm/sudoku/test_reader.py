@@ -19,9 +19,13 @@ LAYOUTS = {  # a header, and a row's fields
     "reversed": (["ID", "Solution", "Puzzle"], ["7", '"{a}"', "'{q}"]),
     "no header": ([], ["{a}", '="{q}"']),
     "no answers": (["id", "question"], ["3", "{q}"]),
+    "comment": ([], ["{q} # nice, hard one"]),
+    "decimal comma": ([], ["0000183b305c {q}  1,2"]),
     "spare columns": ([], ["{q}", "", ""]),
 }
 TITLES = ["", "Sudoku 2026", "Puzzles, easy; with solutions", "# 500 of them", "sep=;", "=" * 81]
+
+TITLES += ["Top 10000 puzzles", "Puzzles of 12.03.2024", "Sudoku set 20240101"]
 
 
 def save(folder, lines):
@@ -72,6 +76,9 @@ def test_every_way_of_saving_reads_as_the_clean_one(
         (lambda q, a: q[:8] + "," + a, "no puzzle"),
         (lambda q, a: q[:30] + "," + a, "30 characters"),
         (lambda q, a: q + "," + q, "2 grids"),
+        (lambda q, a: "1" * 140000, "over the limit"),
+        (lambda q, a: q.replace("0", " "), ""),
+        (lambda q, a: q[:9], "nine rows on one line"),
     ],
 )
 def test_a_bad_line_is_named_and_the_others_are_kept(tmp_path, spoil, message, place):
@@ -81,6 +88,12 @@ def test_a_bad_line_is_named_and_the_others_are_kept(tmp_path, spoil, message, p
     with pytest.warns(UserWarning, match=f"line {place + 2}: ") as caught:
         assert read_puzzles(save(tmp_path, ["", *lines])) == puzzles[1:3]
     assert message in str(caught[0].message)
+
+
+@pytest.mark.parametrize("separator", ",; ")
+def test_a_column_for_each_cell(tmp_path, separator):
+    puzzles = texts()[0][:2]
+    assert read_puzzles(save(tmp_path, map(separator.join, puzzles))) == puzzles
 
 
 def test_a_bad_answer_is_named_and_its_puzzle_is_kept(tmp_path):
@@ -105,9 +118,8 @@ def test_no_text_costs_the_puzzles_around_it(tmp_path, noise):
         (b"", "holds no puzzles"),
         (b"question,answer\n", "holds no puzzles"),
         (gzip.compress(b"1" * 81), "not text"),
-        (b"1" * 70000, "over the limit"),
     ],
-    ids=["empty", "header", "packed", "long"],
+    ids=["empty", "header", "packed"],
 )
 def test_a_file_without_puzzles_is_refused(tmp_path, content, message):
     (tmp_path / "file").write_bytes(content)

@@ -1,12 +1,14 @@
-"""The flags of the commands that train or run a model. Each imports torch only when it runs."""
+"""`labkit solve`, `generate`, `train-hrm` and `train-block`."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
-from collections.abc import Callable, Mapping
-from pathlib import Path
+import functools
+from collections.abc import Mapping
 from typing import Any
+
+from . import add_command, path
 
 _BLOCK = {
     "width": 512, "heads": 16, "length": 256, "batch_size": 24, "steps": 1000,
@@ -33,10 +35,7 @@ _GENERATED = 50000  # puzzles to train on, where no file is given
 
 
 def add_to(commands: Any) -> None:
-    def command(name: str, about: str, action: Callable[[argparse.Namespace], int]) -> Any:
-        parser = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
-        parser.set_defaults(action=action)
-        return parser.add_argument
+    command = functools.partial(add_command, commands)
 
     add = command("solve", "solve Sudoku with an HRM, and write CSV to standard output", _solve)
     add("file", metavar="FILE", help="a puzzle a line, or CSV; - for standard input")
@@ -51,8 +50,8 @@ def add_to(commands: Any) -> None:
     add("--seed", type=int, default=0, help="default: 0")
 
     add = command("train-hrm", "train an HRM on Sudoku; the same command resumes", _train_hrm)
-    add("file", metavar="FILE", type=_path, help="the safetensors file to write")
-    files = {"nargs": "+", "action": "extend", "default": [], "type": _path, "metavar": "FILE"}
+    add("file", metavar="FILE", type=path, help="the safetensors file to write")
+    files = {"nargs": "+", "action": "extend", "default": [], "type": path, "metavar": "FILE"}
     add("--puzzles", **files, help="to train on")
     add("--generated", type=int, help=f"puzzles to add (default: {_GENERATED} without --puzzles)")
     add("--test", **files, help="whose first puzzles stay out of training, in every symmetric form")
@@ -62,7 +61,7 @@ def add_to(commands: Any) -> None:
     add("--overwrite", action="store_true", help="replace FILE, and start from step 0")
 
     add = command("train-block", "train an equilibrium block, for speed_levers", _train_block)
-    add("file", metavar="FILE", type=_path, help="the safetensors file to write")
+    add("file", metavar="FILE", type=path, help="the safetensors file to write")
     add("--corpus", metavar="TEXT", help="a text file (default: Python's own reference)")
     _add_settings(add, {name: (default, "") for name, default in _BLOCK.items()})
     add("--overwrite", action="store_true", help="replace FILE")
@@ -74,10 +73,6 @@ def _add_settings(add: Any, settings: Mapping[str, tuple[Any, str]]) -> None:
         add("--" + name.replace("_", "-"), type=type(default), default=default, help=text)
 
 
-def _path(text: str) -> Path:
-    return Path(text).expanduser()
-
-
 def _typed(text: str) -> int | str:
     """HRMConfig reads fractions and choices from text, but not whole numbers."""
     with contextlib.suppress(ValueError):
@@ -86,20 +81,20 @@ def _typed(text: str) -> int | str:
 
 
 def _solve(args: argparse.Namespace) -> int:
-    from .sudoku.commands import solve_command
+    from ..study.sudoku.commands import solve_command
 
     options = {k: getattr(args, k) for k in ("device", "threshold", "max_steps", "batch_size")}
     return solve_command(args.file, args.checkpoint, **options)
 
 
 def _generate(args: argparse.Namespace) -> int:
-    from .sudoku.commands import generate_command
+    from ..study.sudoku.commands import generate_command
 
     return generate_command(args.count, args.seed)
 
 
 def _train_hrm(args: argparse.Namespace) -> int:
-    from .sudoku.train_command import train_command
+    from ..study.sudoku.train_command import train_command
 
     options = {name: getattr(args, name) for name in (*_HRM, "puzzles", "test", "overwrite")}
     generated = _GENERATED * (not args.puzzles) if args.generated is None else args.generated
@@ -108,7 +103,7 @@ def _train_hrm(args: argparse.Namespace) -> int:
 
 
 def _train_block(args: argparse.Namespace) -> int:
-    from .levers.command import train_block
+    from ..study.levers.command import train_block
 
     options = {name: getattr(args, name) for name in _BLOCK}
     return train_block(args.file, args.corpus, args.overwrite, **options)

@@ -1,0 +1,171 @@
+"""One metric of a run, filtered: what an explorer shows, and what `labkit plot` draws."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from ..results import Run, writer
+from ..results.rows import COLUMNS, RECORD, point_cell
+from .charts import draw_points, legend, new_figure, plain_log
+from .curves import log_steps
+from .figures import render_figure
+from .selection import point_labels
+from .tables import render_table
+from .theme import PAGE_IN, style_of
+
+MOST_POINTS, _MOST_CATEGORIES = 3000, 24  # of a line's, and of named points
+_UNITS = {"us": "µs", "x": "×"}
+
+
+class View:
+    """Columns that `where` leaves open, and that still vary, make the x axis."""
+
+    def __init__(
+        self, run: Run, metric: str, suite: str | None = None,
+        where: Mapping[str, str] | None = None, variants: Sequence[str] = (), log: bool = False,
+    ) -> None:  # fmt: skip
+        rows = narrowed(run.results, "metric", metric)
+        self.run, self.metric, self.log, self.where = run, metric, log, dict(where or {})
+        self.suite = suite or rows["suite"].iloc[0]
+        rows = narrowed(rows, "suite", self.suite)
+        columns = sweep_columns(rows)
+        for name, value in self.where.items():
+            if name not in columns:
+                raise ValueError(f"{self.suite} has no column {name}; it has {', '.join(columns)}")
+            rows = narrowed(rows, name, value)
+        self.variants = list(variants) or choices(rows, "variant")
+        self.rows = pd.concat(
+            [narrowed(rows, "variant", name) for name in self.variants]
+        ).sort_index()
+        self.x = [name for name in columns if self.rows[name].nunique(dropna=False) > 1]
+        self._fixed = {
+            name: cells(self.rows, name).iloc[0] for name in columns if name not in self.x
+        }
+
+    def figure(self) -> Figure:
+        rows, x = self.rows, self.x or ["variant"]
+        count = len(rows.drop_duplicates(x))
+        numeric = len(self.x) == 1 and self.x[0] not in self.run.record["text_columns"]
+        if count > (MOST_POINTS if numeric else _MOST_CATEGORIES):
+            raise ValueError(f"{count} points are too many to read; choose one {' or '.join(x)}")
+        if rows["value"].isna().all():
+            raise ValueError(f"no value to draw: {'; '.join(self.gaps())}")
+        if self.log and (rows["value"] <= 0).any():
+            raise ValueError("a logarithmic axis would hide the values that are not above 0")
+        with new_figure(PAGE_IN, 3.2) as (figure, ax):
+            if numeric:
+                self._draw_lines(ax)
+            else:
+                draw_points(ax, rows, x, self.variants)
+                labels = list(dict.fromkeys(point_labels(rows, x)))
+                slant = {"rotation": 30, "ha": "right"} if len("".join(labels)) > 70 else {}
+                ax.set_xticks(range(len(labels)), labels, **slant)
+            if self.log:
+                ax.set_yscale("log")
+                plain_log(ax.yaxis, log_steps(*ax.get_ylim()))
+            else:
+                ax.yaxis.set_major_formatter(lambda y, _: f"{y:,.10g}")
+            ax.set(xlabel=" × ".join(x), ylabel=self._quantity())
+            figure.suptitle(self.title(), wrap=True)
+            legend(figure)
+        return figure
+
+    def title(self) -> str:
+        record, valued = self.run.record, self.rows.dropna(subset="value")
+        fixed = [f"{name} {value}" for name, value in self._fixed.items()]
+        how = [*valued["label"].unique(), *valued["cache"].unique()]
+        how += [f"{clock} clock" for clock in valued["clock"].unique() if clock]
+        setting = ", ".join([record["device"], f"preset {record['preset']}", *filter(None, how)])
+        return f"{record['study']}, {', '.join([self.suite, *fixed])}\n{setting}"
+
+    def gaps(self) -> list[str]:
+        missing = self.rows[self.rows["status"] != "ok"].drop_duplicates(["variant", "status"])
+        return [f"{row.variant}: {row.status}, {row.note}" for row in missing.itertuples()]
+
+    def command(self, out: Path) -> str:
+        words = ["labkit", "plot", str(self.run.folder.absolute()), f"--suite={self.suite}"]
+        words += [f"--metric={self.metric}", *(f"--where={k}={v}" for k, v in self.where.items())]
+        words += [f"--variant={name}" for name in self.variants] + ["--log"] * self.log
+        return shlex.join([*words, f"--out={out.absolute()}"])
+
+    def export(self, out: Path) -> None:
+        """The figure, its rows as tables, and `commands.txt`, which says how to get them again."""
+        if (out / RECORD).exists():
+            raise ValueError(f"{out} is a run's own folder; export to another")
+        kept = [*sweep_columns(self.rows), "variant", "value", "low", "high", "n", "unit", "label"]
+        table = render_table(self.rows[[*kept, "status"]].reset_index(drop=True), self.title())
+        figure = render_figure(self.figure(), ("pdf", "svg", "png"))
+        files: dict[str, bytes | str] = {f"figure.{k}": v for k, v in figure.items()}
+        files |= {f"table.{suffix}": text for suffix, text in table.items()}
+        record = self.run.record
+        again = ["labkit", "run", record["study"], *parameter_words(record), "-p", "suites"]
+        files["commands.txt"] = (
+            f"# To draw this again:\n{self.command(out)}\n"
+            f"# To measure the suite again:\n{shlex.join([*again, self.suite])}\n"
+        )
+        out.mkdir(parents=True, exist_ok=True)
+        writer.write_exports(out, files)
+
+    def _quantity(self) -> str:
+        units = [_UNITS.get(unit, unit) for unit in self.rows["unit"].unique() if unit]
+        return self.metric + f" ({', '.join(units)})" * bool(units)
+
+    def _draw_lines(self, ax: Axes) -> None:
+        """A point that has no value leaves a gap in its line."""
+        name = self.x[0]
+        places = sorted(self.rows[name].dropna().astype(float).unique())
+        for variant in self.variants:
+            own = self.rows[self.rows["variant"] == variant]
+            own = own.set_index(own[name].astype(float)).reindex(places)
+            color, marker = style_of(variant)
+            face = color if (own["label"].dropna() == "MEASURED").all() else "none"
+            ax.plot(places, own["value"], marker=marker, color=color, markerfacecolor=face,
+                    linewidth=0.7, label=f" {variant}", markersize=3.5)  # fmt: skip
+            ax.vlines(places, own["low"], own["high"], color=color, linewidth=0.7)
+        if places[0] > 0 and places[-1] > 20 * places[0]:
+            ax.set_xscale("log")
+            plain_log(ax.xaxis, log_steps(places[0], places[-1]))
+        if len(places) <= 10:
+            ax.set_xticks(places, [f"{place:,.10g}" for place in places])
+        ax.grid(axis="y")
+
+
+def sweep_columns(rows: pd.DataFrame) -> list[str]:
+    """Those that these rows use."""
+    return [name for name in rows.columns[1 : -len(COLUMNS)] if (cells(rows, name) != "").any()]
+
+
+def cells(rows: pd.DataFrame, column: str) -> pd.Series:
+    """As results.csv spells them."""
+    values = rows[column].astype(object)
+    return values.map({x: "" if pd.isna(x) else point_cell(x) for x in values.unique()}).fillna("")
+
+
+def choices(rows: pd.DataFrame, column: str) -> list[str]:
+    numeric = pd.api.types.is_numeric_dtype(rows[column])
+    return list(cells(rows.sort_values(column) if numeric else rows, column).unique())
+
+
+def narrowed(rows: pd.DataFrame, column: str, value: str) -> pd.DataFrame:
+    if (found := rows[cells(rows, column) == value]).empty:
+        known = choices(rows, column)
+        shown = ", ".join(known[:30]) + ", ..." * (len(known) > 30)
+        raise ValueError(f"no row has {column} {value}; there is {shown or 'no row at all'}")
+    return found
+
+
+def parameter_words(record: Mapping[str, Any]) -> list[str]:
+    """The options of `labkit run` that ask for what this run was asked for."""
+    words = ["--preset", record["preset"]]
+    for name in record.get("given", []):
+        value = record["parameters"].get(name)
+        text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+        words += ["-p", name, text]
+    return words

@@ -1,0 +1,132 @@
+"""Keep track of the replicas: where each waits, which may measure, and which are gone."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from ...bench.progress import say
+from ...results import writer
+from .process import Message
+
+_POLL_SECONDS, _ROLL_CALL_SECONDS, _STARTING_SECONDS = 0.001, 0.25, 120
+
+
+class Workers(Protocol):
+    environment: dict[str, str]
+
+    def alive(self, job_id: str) -> list[str]: ...
+    def submit(self, worker: str, job: Message, request: Message) -> Any: ...
+    def release(self, job_id: str, workers: list[str] | None = None) -> None: ...
+
+
+@dataclass(eq=False)
+class Member:
+    address: str
+    stop: int = -1  # at which its replica waits; -1 before it has one
+    opening: Message = field(default_factory=dict)  # its last reply to stop 0
+    request: Message = field(default_factory=dict)
+    future: Any = None
+
+
+class Team:
+    """Of workers that share a device, the first measures and the others stand by."""
+
+    def __init__(self, workers: Workers, job: Message) -> None:
+        self._workers, self._job = workers, job
+        self._members: dict[str, Member] = {}
+        self._left_out: set[str] = set()
+        self._said: set[str] = set()
+        self._called = -_ROLL_CALL_SECONDS
+        self.opening: Message | None = None  # the first replica's, which the others must match
+
+    def idle(self) -> list[Member]:
+        """Those that have opened the run, have their device to themselves, and are not busy."""
+        taken: set[str] = set()
+        found = []
+        for member in sorted(self._members.values(), key=lambda m: -m.stop):
+            if member.stop >= 0 and not taken & (own := set(member.opening["occupies"])):
+                taken |= own
+                found += [member] * (member.future is None)
+        return found
+
+    def gather(self) -> None:
+        """Let the replicas that are starting finish, so that no import runs beside a timing."""
+        deadline = time.monotonic() + _STARTING_SECONDS
+        while any(m.stop < 0 for m in self._members.values()) and time.monotonic() < deadline:
+            list(self.replies())
+
+    def send(self, member: Member, request: Message) -> None:
+        member.request = request
+        member.future = self._workers.submit(member.address, self._job, request)
+
+    def replies(self) -> Iterator[tuple[Member, Message]]:
+        """Wait a moment. A worker that has gone replies `lost`; a new one gets a replica."""
+        time.sleep(_POLL_SECONDS)
+        alive = None
+        if time.monotonic() - self._called > _ROLL_CALL_SECONDS:
+            self._called, alive = time.monotonic(), self._workers.alive(self._job["id"])
+            if not alive and not self._members and not self._left_out:
+                self._say_once("Waiting for a worker")
+            for address in set(alive) - self._left_out:
+                self._members.setdefault(address, Member(address))
+            if alive and set(alive) <= self._left_out:
+                raise ConnectionError("no worker that can run the study is left")
+        for member in list(self._members.values()):
+            gone = alive is not None and member.address not in alive
+            if gone or (member.future and member.future.done()):
+                reply = self._result(member)
+                if gone:
+                    del self._members[member.address]
+                if member.stop >= 0 or self._admit(member, reply):
+                    yield member, reply
+                    if reply["kind"] in ("lost", "died", "end"):
+                        member.stop = -1
+            elif member.stop < 0 and member.future is None:
+                self.send(member, {"stop": 0})
+
+    def leave_out(self, member: Member, reason: str) -> None:
+        say(f"labkit: {member.address} is left out: {reason}")
+        self._left_out.add(member.address)
+        self._members.pop(member.address, None)
+        self._workers.release(self._job["id"], [member.address])
+
+    def _result(self, member: Member) -> Message:
+        future, member.future = member.future, None
+        if future is None or not future.done() or future.cancelled():
+            if future is not None:
+                future.cancel()
+            return {"kind": "lost"}
+        try:
+            return future.result(timeout=30)
+        except Exception as error:
+            if type(error).__name__ in ("KilledWorker", "TimeoutError", "FutureCancelledError"):
+                return {"kind": "lost"}
+            return {"kind": "died", "message": f"{type(error).__name__}: {error}"}
+
+    def _admit(self, member: Member, reply: Message) -> bool:
+        """Take a reply to stop 0. Returns whether it is the coordinator's to act on."""
+        if reply["kind"] == "lost":
+            return False
+        if reply["kind"] != "open":
+            others = [m for m in self._members.values() if m is not member]
+            if self.opening is None and (not others or reply["kind"] == "end"):
+                return True
+            self.leave_out(member, reply.get("message", "the notebook measured nothing there"))
+            return False
+        first, self.opening = self.opening is None, self.opening or reply
+        if changes := list(writer.differences(self.opening["record"], reply["record"])):
+            self.leave_out(member, "; ".join(changes))
+            return False
+        own = set(reply["occupies"])
+        if any(m.stop >= 0 and own & set(m.opening["occupies"]) for m in self._members.values()):
+            self._say_once(f"Workers share {reply['device_id']}, so only one of them measures")
+        member.stop, member.opening = 0, reply
+        return first
+
+    def _say_once(self, line: str) -> None:
+        if line not in self._said:
+            self._said.add(line)
+            say(line)
