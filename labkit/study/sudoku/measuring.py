@@ -11,12 +11,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from ...bench import Timing, Unsupported, failure_row, peak_memory, ratio_row, time_variants
+from ...bench import Unsupported, failure_row, peak_memory, ratio_row, time_variants
 from ...bench.energy import measure_draw
 from ...bench.samplers import now_us
 from ...bench.shares import mean_row, share_row
 from ...bench.timing import time_in_turns
-from ...hardware.device import synchronize
 from ...hrm.sudoku.grids import to_texts
 from ...hrm.sudoku.pool import Report
 from ...hrm.sudoku.solving import Solution, solutions, tiered_pool
@@ -195,6 +194,7 @@ class Measurer:
     def _batch_rows(self, name: str, size: int) -> Iterator[Row]:
         subject = self._subject
         count = min(len(subject.stream[0]), max(_LEAST_PUZZLES, _FILLS * size))
+        results: list[Solution] = []
         arrivals: list[float] = []  # of each step's report
         halts: list[np.ndarray] = []  # the steps of the puzzles that ended in it
 
@@ -202,11 +202,12 @@ class Measurer:
             arrivals.append(now_us())
             halts.append(report["steps"][report["halted"]])
 
+        def run() -> None:
+            arrivals.append(now_us())
+            results.extend(solver())
+
         solver = subject.solver(name, size, count, watch=watch)
-        synchronize(subject.device)
-        arrivals.append(now_us())
-        results = solver()
-        timing = Timing((now_us() - arrivals[0],), "wall", "warm", "")
+        timing = time_in_turns({name: run}, subject.device, 1)[name]
         yield timing.rate_row(name, "batch_throughput", count, RATE)
         occupancy = subject.scored(results)[1].sum() / (size * len(halts))
         yield Row(name, "occupancy", float(occupancy), "fraction", n=count)
