@@ -86,6 +86,7 @@ def dask_workers(
     environment = {name: os.environ[name] for name in TUNING if name in os.environ}
     logging.getLogger("distributed").setLevel(logging.CRITICAL)
     with contextlib.ExitStack() as stack:
+        stack.callback(_restore, dict(os.environ))  # starting workers sets their variables here too
         target = scheduler or stack.enter_context(_local_cluster(distributed, gpus))
         try:
             client = distributed.Client(target, timeout=_CONNECT_SECONDS, set_as_default=False)
@@ -93,6 +94,11 @@ def dask_workers(
             raise Refused(f"no Dask scheduler answers at {scheduler}") from None
         stack.callback(client.close)
         yield DaskWorkers(client, environment, wait_seconds)
+
+
+def _restore(environment: dict[str, str]) -> None:
+    os.environ.clear()
+    os.environ.update(environment)
 
 
 def _local_cluster(distributed: Any, gpus: Sequence[str]) -> Any:
