@@ -129,8 +129,8 @@ def main() -> None:
         for line in requests:
             waiting.put(json.loads(line))
         shutil.rmtree(scratch, ignore_errors=True)
-        if os.name == "posix":
-            os.killpg(0, signal.SIGKILL)
+        if os.name == "posix" and os.getpgrp() == os.getpid():  # only a group of our own
+            os.killpg(os.getpid(), signal.SIGKILL)
         os._exit(1)
 
     threading.Thread(target=listen, daemon=True).start()
