@@ -46,13 +46,21 @@ def write_paper(runs: Sequence[Path], out: Path, own: Sequence[Notebook]) -> int
     numbers = {names[run]: json.loads(drawn[run].get("numbers.json", "{}")) for run in runs}
     macros = render_macros(numbers)
     for run, files in drawn.items():
-        (folder := out / names[run]).mkdir(exist_ok=True)
-        writer.remove_exports(folder)
-        writer.write_exports(folder, {k: v for k, v in files.items() if "numbers." not in k[:8]})
+        kept = {name: content for name, content in files.items() if Path(name).stem != "numbers"}
+        _replace_exports(out / names[run], kept)
     replace_file(out / "numbers.tex", macros)
     replace_file(out / "specimen.tex", render_specimen({names[r]: drawn[r] for r in runs}, numbers))
     print(out)
     return 0
+
+
+def _replace_exports(folder: Path, files: Files) -> None:
+    """What is stale goes last, so that a full disk leaves the paper every file that it had."""
+    folder.mkdir(exist_ok=True)
+    writer.write_exports(folder, files)
+    for name in set(writer.exports(folder)) - set(files):
+        (folder / name).unlink()
+    writer.write_exports(folder, {})
 
 
 def _names(runs: Sequence[Path]) -> dict[Path, str]:
