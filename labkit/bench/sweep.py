@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from ..results import Row
+from ..results.refusal import Refused
 from ..results.writer import Point, SuiteWriter, describe
 from .outcomes import failure_row
 from .progress import Progress
@@ -25,7 +26,7 @@ def grid(**axes: Sequence[Any]) -> list[dict[str, Any]]:
     count = math.prod(len(values) for values in axes.values())
     if not 0 < count <= POINT_LIMIT:
         sizes = " by ".join(f"{len(values)} {name}" for name, values in axes.items())
-        raise ValueError(f"a grid holds 1 to {POINT_LIMIT} points, and {sizes} is {count}")
+        raise Refused(f"a grid holds 1 to {POINT_LIMIT} points, and {sizes} is {count}")
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
 
 

@@ -11,16 +11,11 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
+from ..results.refusal import Refused
+
 PRESETS = ("smoke", "quick", "full")
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?")
-
-
-class Refused(ValueError):
-    """Input that a study will not run on. A notebook shows the message without a traceback."""
-
-    def _render_traceback_(self) -> list[str]:
-        return [f"Refused: {self}"]
 
 
 class Param:

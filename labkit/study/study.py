@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import itertools
 import json
 import time
 import uuid
@@ -19,7 +20,7 @@ from IPython.display import Image, Markdown, display
 from matplotlib.figure import Figure
 
 from ..bench.progress import in_live_notebook, say
-from ..bench.sweep import Measure, run_sweep
+from ..bench.sweep import POINT_LIMIT, Measure, run_sweep
 from ..hardware.device import device_name, resolve_device
 from ..hardware.sensors import driver_version
 from ..report.figures import render_figure
@@ -109,6 +110,9 @@ class Study:
             raise ValueError(f"suite {suite!r} is not one of the study's: {list(self._suites)}")
         if not self.measuring or suite not in self.parameters.suites:
             return
+        points = list(itertools.islice(points, POINT_LIMIT + 1))
+        if len(points) > POINT_LIMIT:
+            raise Refused(f"suite {suite} has more than the limit of {POINT_LIMIT} points")
         points = list({json.dumps(dict(p), sort_keys=True): p for p in points}.values())
         if not points:
             raise Refused(f"suite {suite} has no points")
@@ -118,7 +122,10 @@ class Study:
             raise Refused("labkit's files changed after they were imported; restart the kernel")
 
         def seeded(**point: Any) -> Any:  # a resumed point draws what it would have drawn
-            torch.manual_seed(self.parameters.seed)
+            # torch.manual_seed takes a millisecond over the kinds of device that are not in use.
+            torch.default_generator.manual_seed(self.parameters.seed)
+            if self.device.type != "cpu":
+                getattr(torch, self.device.type).manual_seed(self.parameters.seed)
             return measure(**point)
 
         on_gpu = self.device.type == "cuda"
