@@ -12,6 +12,7 @@ import pandas as pd
 from ..results.files import csv_text
 
 _MISSING = "–"
+_PAGE_CHARACTERS = 115  # across two columns, in the tables' size of type
 _LATEX = {c: "\\" + c for c in "_%&#${}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -106,14 +107,27 @@ def latex_text(text: str) -> str:
 
 
 def _latex(header: list[str], rows: list[list[str]], right: list[bool], caption: str) -> str:
-    top, *body = (" & ".join(map(latex_text, row)) + r" \\" for row in (header, *rows))
     columns = "".join("r" if flag else "l" for flag in right)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    if sum(map(max, widths, map(len, header))) + 3 * len(header) > _PAGE_CHARACTERS:
+        header = list(map(_stacked, header, widths, columns))
+    top, *body = (" & ".join(map(latex_text, row)) + r" \\" for row in (header, *rows))
     lines = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", top, r"\midrule", *body]
     lines += [r"\bottomrule", r"\end{tabular}"]
     if caption:
-        opening = [r"\begin{table*}", r"\centering\footnotesize"]
+        opening = [r"\begin{table*}", r"\centering\footnotesize\setlength{\tabcolsep}{4pt}"]
         lines = [*opening, rf"\caption{{{latex_text(caption)}}}", *lines, r"\end{table*}"]
     return "\n".join(lines) + "\n"
+
+
+def _stacked(heading: str, width: int, side: str) -> str:
+    """On two lines, if it is wider than its column."""
+    spaces = [at for at, character in enumerate(heading) if character == " "]
+    if isinstance(heading, Latex) or len(heading) <= width or not spaces:
+        return heading
+    at = min(spaces, key=lambda at: abs(2 * at - len(heading)))
+    lines = rf"{latex_text(heading[:at])}\\{latex_text(heading[at + 1 :])}"
+    return Latex(rf"\begin{{tabular}}[b]{{@{{}}{side}@{{}}}}{lines}\end{{tabular}}")
 
 
 def _markdown(header: list[str], rows: list[list[str]], right: list[bool], caption: str) -> str:

@@ -55,6 +55,7 @@ _STYLES |= {
     "fa2_heuristic": Style("#D55E00", "P"),
     "fa3_heuristic": Style("#009E73", "X"),
     "one_split": Style("#999999", "v"),
+    "even": Style("#000000", "s"),
     "best": Style("#000000", "*"),
     "flash": _STYLES["sdpa_flash"],
     "cudnn": _STYLES["sdpa_cudnn"],
