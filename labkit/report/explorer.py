@@ -18,6 +18,7 @@ from .point_form import Measure, PointForm
 from .view import View, choices, narrowed, sweep_columns
 
 EVERY = "(all)"
+_WIDE_RATIO = 20  # between a metric's values, past which its axis starts as logarithmic
 
 
 class Explorer(widgets.VBox):
@@ -33,34 +34,35 @@ class Explorer(widgets.VBox):
         self._wanted |= {name: point_cell(value) for name, value in (where or {}).items()}
         self._run: Run | None = None
         self._changing = False
+        self._scaled: tuple[str, str] | None = None  # what the axis was last chosen for
         self.view: View | None = None
 
         self.run = widgets.Dropdown(options=list(self._folders), description="Run")
         self.path = widgets.Text(description="Or a folder", continuous_update=False)
         self.refresh = widgets.Button(description="Find new runs")
         self.suite, self.metric = (widgets.Dropdown(description=d) for d in ("Suite", "Metric"))
-        self.log = widgets.Checkbox(description="Logarithmic", indent=False)
+        self.logarithmic = widgets.Checkbox(description="Logarithmic", indent=False)
         self.filters: dict[str, widgets.Dropdown] = {}
         self.variants = widgets.SelectMultiple(description="Variants", rows=4)
         self.screen, self.export = Screen(), widgets.Button(description="Export")
         self.exported = widgets.HTML()
         self.form = PointForm(measure, self._measured, preset)
         self._filter_row = row_of([])
-        rows = [self.run, self.path, self.refresh], [self.suite, self.metric, self.log]
+        rows = [self.run, self.path, self.refresh], [self.suite, self.metric, self.logarithmic]
         parts = [self._filter_row, self.screen, self.export, self.exported, self.form]
         super().__init__([*map(row_of, rows), *parts])
 
         self.run.observe(lambda _: None if self._changing else self._load(), "value")
-        self.path.observe(lambda _: self.open(self.path.value), "value")
+        self.path.observe(lambda _: self.show_folder(self.path.value), "value")
         self.refresh.on_click(lambda _: self._offer(self._find(), self.run.value))
         self.export.on_click(self._export)
         for name in ("suite", "metric"):
             self._follow(getattr(self, name), name)
-        for control in (self.variants, self.log):
+        for control in (self.variants, self.logarithmic):
             self._follow(control, None)
         self._load()
 
-    def open(self, folder: str | Path) -> None:
+    def show_folder(self, folder: str | Path) -> None:
         if name := str(folder).strip():
             self._offer({name: Path(name).expanduser()}, name)
 
@@ -107,6 +109,8 @@ class Explorer(widgets.VBox):
         self._run = run = self._run or read_run(self._folders[self.run.value])
         if run.results.empty:
             raise ValueError(f"{run.folder} has no rows yet")
+        having = run.results["suite"][run.results["metric"] == self._wanted["metric"]]
+        self._wanted["suite"] = self._wanted["suite"] or next(iter(having), None)
         rows = self._choose(self.suite, "suite", run.results)
         rows = self._choose(self.metric, "metric", rows)
         columns, where = sweep_columns(rows), {}
@@ -126,7 +130,10 @@ class Explorer(widgets.VBox):
             [*map(self.filters.get, varying), self.variants]
         ).children
         where = {name: value for name, value in where.items() if value != EVERY}
-        chosen = self.variants.value, self.log.value
+        if (quantity := (self.suite.value, self.metric.value)) != self._scaled:
+            self._scaled, values = quantity, rows["value"].dropna()
+            self.logarithmic.value = bool(0 < _WIDE_RATIO * values.min() < values.max())
+        chosen = self.variants.value, self.logarithmic.value
         self.view = View(run, self.metric.value, self.suite.value, where, *chosen)
         return self.view.figure(), self.view.gaps()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import html
 import io
 from collections.abc import Callable, Iterable, Mapping
@@ -27,14 +28,12 @@ class Screen(widgets.VBox):
     def show(self, make: Callable[[], Answer]) -> bool:
         """Returns whether it worked. No figure outlives the controls that it was for."""
         try:
-            figure, lines = make()
-            with themed():
-                figure.savefig(content := io.BytesIO(), format="png", dpi=_SCREEN_DPI)
+            content, lines = _rendered(make)
         except Exception as error:
             self.image.value, self.image.layout.display = b"", "none"
             self.text.value = error_html(error)
             return False
-        self.image.value, self.image.layout.display = content.getvalue(), None
+        self.image.value, self.image.layout.display = content, None
         self.text.value = lines_html(lines)
         return True
 
@@ -52,6 +51,23 @@ class Panel(widgets.VBox):
     def _update(self, _: Any = None) -> None:
         values = {name: control.value for name, control in self.controls.items()}
         self.screen.show(lambda: self._answer(**values))
+
+
+def _rendered(make: Callable[[], Answer]) -> tuple[bytes, list[str]]:
+    """The figure dies young. Otherwise every few would set off a full collection, of half a second
+    in a kernel that has imported torch.
+    """
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        figure, lines = make()
+        with themed():
+            figure.savefig(content := io.BytesIO(), format="png", dpi=_SCREEN_DPI)
+        del figure
+        return content.getvalue(), list(lines)
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def row_of(controls: Iterable[Any]) -> widgets.Box:

@@ -20,7 +20,7 @@ from .selection import point_labels
 from .tables import render_table
 from .theme import PAGE_IN, style_of
 
-MOST_POINTS, _MOST_CATEGORIES = 3000, 24  # of a line's, and of named points
+MOST_POINTS, _MOST_CATEGORIES = 3000, 64  # of a line's, and of named points
 _UNITS = {"us": "µs", "x": "×"}
 
 
@@ -41,9 +41,9 @@ class View:
                 raise ValueError(f"{self.suite} has no column {name}; it has {', '.join(columns)}")
             rows = narrowed(rows, name, value)
         self.variants = list(variants) or choices(rows, "variant")
-        self.rows = pd.concat(
-            [narrowed(rows, "variant", name) for name in self.variants]
-        ).sort_index()
+        for name in sorted(set(self.variants) - set(rows["variant"])):
+            narrowed(rows, "variant", name)  # for its message
+        self.rows = rows[rows["variant"].isin(self.variants)]
         self.x = [name for name in columns if self.rows[name].nunique(dropna=False) > 1]
         self._fixed = {
             name: cells(self.rows, name).iloc[0] for name in columns if name not in self.x
@@ -63,10 +63,7 @@ class View:
             if numeric:
                 self._draw_lines(ax)
             else:
-                draw_points(ax, rows, x, self.variants)
-                labels = list(dict.fromkeys(point_labels(rows, x)))
-                slant = {"rotation": 30, "ha": "right"} if len("".join(labels)) > 70 else {}
-                ax.set_xticks(range(len(labels)), labels, **slant)
+                self._draw_categories(ax, x)
             if self.log:
                 ax.set_yscale("log")
                 plain_log(ax.yaxis, log_steps(*ax.get_ylim()))
@@ -74,7 +71,8 @@ class View:
                 ax.yaxis.set_major_formatter(lambda y, _: f"{y:,.10g}")
             ax.set(xlabel=" × ".join(x), ylabel=self._quantity())
             figure.suptitle(self.title(), wrap=True)
-            legend(figure)
+            if self.x:
+                legend(figure)
         return figure
 
     def title(self) -> str:
@@ -100,7 +98,8 @@ class View:
         if (out / RECORD).exists():
             raise ValueError(f"{out} is a run's own folder; export to another")
         kept = [*sweep_columns(self.rows), "variant", "value", "low", "high", "n", "unit", "label"]
-        table = render_table(self.rows[[*kept, "status"]].reset_index(drop=True), self.title())
+        kept += ["status", "note"] * bool(self.gaps())
+        table = render_table(self.rows[kept].reset_index(drop=True), self.title())
         figure = render_figure(self.figure(), ("pdf", "svg", "png"))
         files: dict[str, bytes | str] = {f"figure.{k}": v for k, v in figure.items()}
         files |= {f"table.{suffix}": text for suffix, text in table.items()}
@@ -117,23 +116,37 @@ class View:
         units = [_UNITS.get(unit, unit) for unit in self.rows["unit"].unique() if unit]
         return self.metric + f" ({', '.join(units)})" * bool(units)
 
+    def _draw_categories(self, ax: Axes, x: list[str]) -> None:
+        if self.x:
+            draw_points(ax, self.rows, x, self.variants)
+        else:  # each variant is its own category, so none steps aside for another
+            for variant in self.variants:
+                draw_points(ax, self.rows, x, [variant])
+        labels = list(dict.fromkeys(point_labels(self.rows, x)))
+        if len(labels) > 24:
+            ax.set_xticks(range(len(labels)), labels, rotation=90)
+        elif len("".join(labels)) > 70:
+            ax.set_xticks(range(len(labels)), labels, rotation=30, ha="right")
+
     def _draw_lines(self, ax: Axes) -> None:
         """A point that has no value leaves a gap in its line."""
         name = self.x[0]
         places = sorted(self.rows[name].dropna().astype(float).unique())
         for variant in self.variants:
             own = self.rows[self.rows["variant"] == variant]
+            absent = f" ({own['status'].iloc[0]})" * bool(own["value"].isna().all())
             own = own.set_index(own[name].astype(float)).reindex(places)
             color, marker = style_of(variant)
             face = color if (own["label"].dropna() == "MEASURED").all() else "none"
             ax.plot(places, own["value"], marker=marker, color=color, markerfacecolor=face,
-                    linewidth=0.7, label=f" {variant}", markersize=3.5)  # fmt: skip
+                    linewidth=0.7, label=f" {variant}{absent}", markersize=3.5)  # fmt: skip
             ax.vlines(places, own["low"], own["high"], color=color, linewidth=0.7)
         if places[0] > 0 and places[-1] > 20 * places[0]:
             ax.set_xscale("log")
             plain_log(ax.xaxis, log_steps(places[0], places[-1]))
         if len(places) <= 10:
             ax.set_xticks(places, [f"{place:,.10g}" for place in places])
+            ax.set_xticks([], minor=True)
         ax.grid(axis="y")
 
 
