@@ -7,6 +7,8 @@ channels:
 dependencies:
   - python>=3.11,<3.14
   - pytorch>=2.11
+  - cryptography>=42
+  - distributed>=2025.1
   - filelock>=3.12
   - ipykernel>=6.29
   - ipywidgets>=8.1

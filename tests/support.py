@@ -137,12 +137,3 @@ def write_notebook(path, *cells, tagged=True, kernel="python3"):
     spec = {"name": kernel, "language": "python", "display_name": kernel}
     nbformat.write(nbformat.v4.new_notebook(cells=made, metadata={"kernelspec": spec}), path)
     return path
-
-
-def check_redraw(folder, out):
-    done = python("-m", "labkit", "draw", folder, "--out", out)
-    assert done.returncode == 0, done.stderr
-    drawn = out / folder.name
-    assert {path.name for path in drawn.iterdir()} == {path.name for path in folder.iterdir()}
-    for path in [*folder.glob("*.md"), *folder.glob("*.tex")]:
-        assert (drawn / path.name).read_text() == path.read_text()

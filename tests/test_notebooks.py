@@ -5,6 +5,7 @@ import re
 
 import nbformat
 import pytest
+from notebook_support import check_refused, in_fork
 from support import ROOT, examples, python, write_notebook
 
 from labkit.results import read_run
@@ -12,12 +13,6 @@ from labkit.study.catalog import built_in
 from labkit.study.parameters import common_parameters
 
 TIERING = built_in()["hrm_tiering"]
-
-
-def run_tiering(out, *arguments):
-    return python(
-        "-m", "labkit", "run", TIERING.stem, "--preset", "smoke", "--out", out, *arguments
-    )
 
 
 @pytest.mark.parametrize("path", built_in().values(), ids=built_in())
@@ -75,20 +70,16 @@ def check_variant(name, model, batch, device, real=check_variant):
 
 
 def test_where_the_peer_is_missing_no_weaker_one_stands_in(tmp_path):
-    notebook = nbformat.read(TIERING, 4)
-    next(c for c in notebook.cells if "import check_variant" in c.source).source += NO_PEER_AT_TWO
-    nbformat.write(notebook, tmp_path / TIERING.name)
-    options = ["--preset", "smoke", "-p", "device", "cpu", "-p", "suites", "latency"]
-    done = python("-m", "labkit", "run", tmp_path / TIERING.name, *options, "--out", tmp_path / "a")
-    assert done.returncode == 0, done.stderr
-    rows = read_run(tmp_path / "a" / "hrm_tiering").results.query("variant == 'tiered'")
+    run = in_fork(
+        TIERING.stem, tmp_path, ("import check_variant", NO_PEER_AT_TWO), suites="latency"
+    )
+    rows = run.results.query("variant == 'tiered'")
     sizes = rows.groupby("metric")["batch_size"].agg(list)
     assert (sizes["latency"], sizes["speedup"], sizes["memory_saved"]) == ([1, 2], [1], [1])
 
 
 def test_the_tiering_study_draws_what_it_has_when_stopped_early(tmp_path):
-    done = run_tiering(tmp_path, "-p", "max_seconds", "0.001")
-    assert done.returncode == 0, done.stderr
+    in_fork(TIERING.stem, tmp_path, max_seconds=0.001)
     assert "incomplete" in (tmp_path / "hrm_tiering" / "findings.md").read_text()
 
 
@@ -101,10 +92,7 @@ def test_the_tiering_study_draws_what_it_has_when_stopped_early(tmp_path):
     ],
 )
 def test_the_tiering_study_refuses_before_measuring(tmp_path, name, value, message):
-    done = run_tiering(tmp_path / "out", "-p", name, value)
-    assert (done.returncode, done.stderr.count("\n")) == (2, 1), done.stderr
-    assert message in done.stderr
-    assert not (tmp_path / "out").exists()
+    check_refused(TIERING.stem, tmp_path, message, **{name: value})
 
 
 def test_the_manuals_own_study_runs(tmp_path):

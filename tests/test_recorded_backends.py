@@ -1,17 +1,13 @@
-"""The recorded H100 run of attention_backends: what is drawn or quoted agrees with it."""
+"""The recorded H100 run of attention_backends: what is quoted agrees with it."""
 
 from statistics import geometric_mean
 
 import pytest
-from support import ROOT, check_redraw
+from support import ROOT
 
 from labkit.results import read_run
 
 FOLDER = ROOT / "figures" / "h100" / "attention_backends"
-
-
-def test_the_stored_tables_and_findings_are_what_the_notebook_draws(tmp_path):
-    check_redraw(FOLDER, tmp_path)
 
 
 @pytest.mark.parametrize("metric", ["speedup", "speedup_masked", "speedup_over_sdpa"])

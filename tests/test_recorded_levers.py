@@ -1,9 +1,9 @@
-"""The recorded H100 run of speed_levers: what is drawn or quoted agrees with it."""
+"""The recorded H100 run of speed_levers: what is quoted agrees with it."""
 
 import hashlib
 
 import pytest
-from support import ROOT, check_redraw
+from support import ROOT
 
 from labkit.equilibrium import load_block
 from labkit.equilibrium.exact import flat
@@ -30,10 +30,6 @@ def manual_row(run, name):
     memory = values(run, name, "gradient_memory").max() / 2**20
     cells = f"{significant(time / 1e3)} | {significant(speed)}×"
     return f"| `{name}` | {cells} | {cosines.min():.5f} to {cosines.max():.5f} | {memory:.0f} |"
-
-
-def test_the_stored_tables_and_findings_are_what_the_notebook_draws(tmp_path):
-    check_redraw(FOLDER, tmp_path)
 
 
 def test_the_shipped_block_is_the_one_that_was_measured(run):

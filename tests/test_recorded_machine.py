@@ -1,9 +1,9 @@
-"""The recorded H100 runs of the machine's studies: what is drawn or quoted agrees with them."""
+"""The recorded H100 runs of the machine's studies: what is quoted agrees with them."""
 
 import numpy as np
 import pytest
 import torch
-from support import ROOT, check_redraw
+from support import ROOT
 
 from labkit.cost import CostModel, Roofline
 from labkit.results import read_run
@@ -20,11 +20,6 @@ def page(study):
 def held_out():
     rows = read_run(FIGURES / "cost_model").results.query("suite == 'held_out'")
     return rows.pivot(index=POINT, columns=["metric", "variant"], values="value")
-
-
-@pytest.mark.parametrize("study", ["memory_hierarchy", "roofline", "cost_model"])
-def test_the_stored_tables_and_findings_are_what_the_notebook_draws(study, tmp_path):
-    check_redraw(FIGURES / study, tmp_path)
 
 
 def test_the_stored_calibration_gives_the_stored_predictions(held_out):

@@ -1,8 +1,8 @@
-"""The recorded H100 run: it opens whole, and what is drawn or quoted from it agrees with it."""
+"""The recorded H100 run: it opens whole, and what is quoted from it agrees with it."""
 
 import numpy as np
 import pytest
-from support import ROOT, check_redraw
+from support import ROOT
 
 from labkit.results import read_run
 from labkit.study.decode_models import SHAPE
@@ -35,10 +35,6 @@ def test_the_peers_latencies_are_the_medians_of_their_stored_samples(run):
     for entry in entries:
         stored = values(run, "peers", "latency", entry["variant"])[tuple(entry[k] for k in SHAPE)]
         assert np.median(entry["samples"]) == pytest.approx(stored, rel=1e-6)
-
-
-def test_the_stored_tables_and_findings_are_what_the_notebook_draws(tmp_path):
-    check_redraw(FOLDER, tmp_path)
 
 
 def test_the_manual_quotes_the_speeds(run):

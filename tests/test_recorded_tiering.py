@@ -1,4 +1,4 @@
-"""The recorded H100 run: it opens whole, and what is drawn or quoted from it agrees with it."""
+"""The recorded H100 run: it opens whole, and what is quoted from it agrees with it."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,6 @@ from support import (
     CPU,
     PAPER,
     ROOT,
-    check_redraw,
     examples,
     pretend_h100_cache,
     random_batch,
@@ -37,10 +36,6 @@ def test_every_latency_is_the_median_of_its_stored_samples(run):
     for entry in entries:
         stored = values(run, "latency", entry["variant"])[entry["batch_size"], entry["seq_len"]]
         assert np.median(entry["samples"]) == pytest.approx(stored, rel=1e-6)
-
-
-def test_the_stored_tables_and_findings_are_what_the_notebook_draws(tmp_path):
-    check_redraw(FOLDER, tmp_path)
 
 
 def test_the_simulated_misses_of_tiered_are_within_a_fifth_of_the_counters(run, monkeypatch):

@@ -71,9 +71,9 @@ def draw_points(
     log: bool = False,
 ) -> None:
     """Markers with their intervals, grouped by the columns `x`. Hollow ones were not measured."""
-    groups = _groups(axes, rows, x)
+    groups, grouped = _groups(axes, rows, x), list(x) != ["variant"]
     for index, variant in enumerate(variants):
-        shift = (index - (len(variants) - 1) / 2) * min(0.2, 0.7 / len(variants))
+        shift = (index - (len(variants) - 1) / 2) * min(0.2, 0.7 / len(variants)) * grouped
         color, marker = style_of(variant)
         for at, row in _placed(axes, rows, x, variant, groups, shift):
             face = color if row.label == "MEASURED" else "none"

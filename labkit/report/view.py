@@ -117,11 +117,7 @@ class View:
         return self.metric + f" ({', '.join(units)})" * bool(units)
 
     def _draw_categories(self, ax: Axes, x: list[str]) -> None:
-        if self.x:
-            draw_points(ax, self.rows, x, self.variants)
-        else:  # each variant is its own category, so none steps aside for another
-            for variant in self.variants:
-                draw_points(ax, self.rows, x, [variant])
+        draw_points(ax, self.rows, x, self.variants)
         labels = list(dict.fromkeys(point_labels(self.rows, x)))
         if len(labels) > 24:
             ax.set_xticks(range(len(labels)), labels, rotation=90)

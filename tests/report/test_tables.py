@@ -58,6 +58,13 @@ def test_markdown_shows_markup_as_text():
     )
 
 
+def test_a_table_wider_than_a_page_gets_headings_of_two_lines():
+    narrow = pd.DataFrame({f"Median_{n} latency (ms)": [1] for n in range(2)})
+    wide = pd.DataFrame({f"Median_{n} latency (ms)": [1] for n in range(8)})
+    assert r"Median\_0 latency (ms) &" in render_table(narrow)["tex"]
+    assert r"}Median\_0\\latency (ms)" in render_table(wide)["tex"]
+
+
 def test_an_empty_table_is_refused():
     with pytest.raises(ValueError, match="no rows"):
         render_table(pd.DataFrame({"a": []}))

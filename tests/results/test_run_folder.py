@@ -6,30 +6,9 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from run_support import POINTS, RECORD, contents, rows_of, write
 
 from labkit.results import Row, read_run, writer
-
-RECORD = {"study": "toy", "preset": "smoke", "parameters": {"n": 1}, "device": "cpu", "id": "a"}
-POINTS = [{"size": size} for size in (1, 2, 3)]
-
-
-def rows_of(point):
-    return [Row("a", "latency", 1.5, "us", low=1, high=2, n=2, samples=[1, 2], note=str(point))]
-
-
-def write(folder, points=POINTS, measure=rows_of, suite="main", record=RECORD, overwrite=False):
-    """Returns the points that had to be measured."""
-    writer.open_run(folder, record, overwrite, [suite])
-    saver = writer.SuiteWriter(folder, suite, points, "code")
-    for point in saver.missing:
-        saver.begin(point)
-        saver.add(point, measure(point), "cpu")
-    writer.mark(folder, "finished")
-    return saver.missing
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 def test_the_columns_are_the_published_ones(tmp_path):

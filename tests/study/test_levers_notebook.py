@@ -1,20 +1,12 @@
 import pytest
-from support import python
+from notebook_support import by_command, check_refused
 
 from labkit.equilibrium import load_block
 from labkit.equilibrium.step import PHASES
-from labkit.results import read_run
-
-
-def run_study(out, *arguments):
-    options = ["--preset", "smoke", "-p", "device", "cpu", "--out", out]
-    return python("-m", "labkit", "run", "speed_levers", *options, *arguments)
 
 
 def test_it_trains_a_block_and_its_derived_numbers_follow_from_its_times(tmp_path):
-    done = run_study(tmp_path)
-    assert done.returncode == 0, done.stderr
-    run = read_run(tmp_path / "speed_levers")
+    run = by_command("speed_levers", tmp_path)
     figures = {"step_time", "pareto", "effects", "convergence", "memory"}
     assert {path.stem for path in run.folder.glob("*.png")} == figures
     assert load_block(run.folder / "artifacts" / "block.safetensors").recipe["steps"] == 2
@@ -33,7 +25,4 @@ def test_it_trains_a_block_and_its_derived_numbers_follow_from_its_times(tmp_pat
 
 
 def test_it_refuses_before_training(tmp_path):
-    done = run_study(tmp_path / "out", "-p", "configurations", "hf+fast")
-    assert (done.returncode, done.stderr.count("\n")) == (2, 1), done.stderr
-    assert "unknown lever 'fast'" in done.stderr
-    assert not (tmp_path / "out").exists()
+    check_refused("speed_levers", tmp_path, "unknown lever 'fast'", configurations="hf+fast")

@@ -2,23 +2,14 @@
 
 import pytest
 import torch
-from support import python
+from notebook_support import by_command, check_refused
 
 from labkit.cost import CostModel, Roofline
-from labkit.results import read_run
 from labkit.study.cost_points import TOYS, draw_points
 
 
-def run_study(study, out, *arguments):
-    options = ["--preset", "smoke", "-p", "device", "cpu", "--out", out]
-    return python("-m", "labkit", "run", study, *options, *arguments)
-
-
 def finished(study, out, *figures):
-    done = run_study(study, out)
-    assert done.returncode == 0, done.stderr
-    run = read_run(out / study)
-    assert run.record["finished"]
+    run = by_command(study, out)
     assert {path.stem for path in run.folder.glob("*.png")} == set(figures)
     return run
 
@@ -63,10 +54,7 @@ def test_the_cost_models_rows_are_what_its_stored_calibration_predicts(tmp_path)
     ],
 )
 def test_they_refuse_before_measuring(tmp_path, study, name, value, message):
-    done = run_study(study, tmp_path / "out", "-p", name, value)
-    assert (done.returncode, done.stderr.count("\n")) == (2, 1), done.stderr
-    assert message in done.stderr
-    assert not (tmp_path / "out").exists()
+    check_refused(study, tmp_path, message, **{name: value})
 
 
 def test_drawn_points_are_distinct_allowed_and_cover_each_axis():

@@ -1,21 +1,12 @@
-import nbformat
 import pytest
-from support import python
+from notebook_support import by_command, check_refused, in_fork
 
 from labkit.results import read_run
-from labkit.study.catalog import built_in
-
-
-def run_study(out, *arguments, study="split_kv"):
-    options = ["--preset", "smoke", "-p", "device", "cpu", "--out", out]
-    return python("-m", "labkit", "run", study, *options, *arguments)
+from labkit.study.study import RunFailed
 
 
 def test_it_runs_and_its_derived_numbers_follow_from_its_times(tmp_path):
-    done = run_study(tmp_path, "-p", "peak_gb_s", "100", "-p", "model", "smollm2-135m")
-    assert done.returncode == 0, done.stderr
-    run = read_run(tmp_path / "split_kv")
-    assert run.record["finished"]
+    run = by_command("split_kv", tmp_path, peak_gb_s=100, model="smollm2-135m")
     figures = {"peers", "splits_q1", "splits_q4", "speedup", "bandwidth", "heuristics"}
     assert {path.stem for path in run.folder.glob("*.png")} == figures | {"ragged", "paged"}
 
@@ -48,11 +39,8 @@ decode_workload.flash_attn_with_kvcache = lambda *a, **k: real(*a, **k) * (k.get
 
 
 def test_a_wrong_split_count_is_not_timed_and_fails_the_run(tmp_path):
-    notebook = nbformat.read(built_in()["split_kv"], 4)
-    next(c for c in notebook.cells if "import Workload" in c.source).source += BROKEN_AT_THREE
-    nbformat.write(notebook, tmp_path / "split_kv.ipynb")
-    done = run_study(tmp_path / "a", "-p", "suites", "held_out", study=tmp_path / "split_kv.ipynb")
-    assert done.returncode == 1, done.stderr
+    with pytest.raises(RunFailed):
+        in_fork("split_kv", tmp_path / "a", ("import Workload", BROKEN_AT_THREE), suites="held_out")
     rows = read_run(tmp_path / "a" / "split_kv").results.query("metric == 'sweep_latency'")
     assert dict(zip(rows["variant"], rows["status"], strict=True)) == {
         "packed_1": "ok",
@@ -65,7 +53,4 @@ def test_a_wrong_split_count_is_not_timed_and_fails_the_run(tmp_path):
     [("kv_heads", "5", "kv_heads must divide heads"), ("query_lens", "64", "none can be shorter")],
 )
 def test_it_refuses_before_measuring(tmp_path, name, value, message):
-    done = run_study(tmp_path / "out", "-p", name, value)
-    assert (done.returncode, done.stderr.count("\n")) == (2, 1), done.stderr
-    assert message in done.stderr
-    assert not (tmp_path / "out").exists()
+    check_refused("split_kv", tmp_path, message, **{name: value})

@@ -1,5 +1,11 @@
 """A study as a live kernel uses it, with a dictionary for the notebook's globals."""
 
+import cProfile
+import errno
+import functools
+import itertools
+import os
+import pstats
 import weakref
 
 import pandas as pd
@@ -113,3 +119,42 @@ def test_a_recorded_run_is_copied_not_measured_and_keeps_its_parameters(tmp_path
 def test_a_grid_past_the_limit_is_refused_before_it_is_built():
     with pytest.raises(ValueError, match="100000 points"):
         bench.grid(a=range(10**6), b=range(10**6))
+
+
+def test_an_endless_sweep_is_refused_before_it_starts(tmp_path):
+    with pytest.raises(Refused, match="limit of 100000"):
+        start(tmp_path).sweep("main", ({"size": n} for n in itertools.count()), draw)
+    assert not list(tmp_path.iterdir())
+
+
+def test_ten_times_the_points_make_ten_times_the_calls(tmp_path, monkeypatch):
+    def calls(count):
+        study, points = start(tmp_path / str(count)), bench.grid(size=range(count))
+        study.read()
+        with cProfile.Profile() as profile:
+            study.sweep("main", points, draw)
+        return pstats.Stats(profile).total_calls
+
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    monkeypatch.setattr(provenance, "code_hash", functools.cache(provenance.code_hash))
+    calls(1)
+    assert 8 < calls(1000) / calls(100) < 10.5
+
+
+@pytest.mark.parametrize("writes", range(8))
+def test_a_full_disk_leaves_earlier_results_whole(tmp_path, monkeypatch, writes):
+    def fsync(_):
+        if next(count) >= writes:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    study, count = start(tmp_path), itertools.count()
+    study.sweep("main", POINTS, draw)
+    before = study.read().results
+    with monkeypatch.context() as patch, pytest.raises(Refused, match="No space left"):
+        patch.setattr(os, "fsync", fsync)
+        study.sweep("extra", POINTS, draw)
+    assert read_run(study.folder).results.head(3).equals(before)
+    assert not list(study.folder.glob(".*"))
+    study = start(tmp_path)
+    study.sweep("extra", POINTS, draw)
+    assert study.read().results["value"].tolist() == 2 * before["value"].tolist()

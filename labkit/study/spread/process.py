@@ -23,8 +23,10 @@ from ..provenance import PACKAGE
 
 Message = dict[str, Any]
 # Dask sets these in its workers. A replica gets the values of whoever started the run.
-TUNING = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MALLOC_TRIM_THRESHOLD_")
-TUNING += ("PYTHONHASHSEED",)  # type: ignore[assignment]
+TUNING = (
+    "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MALLOC_TRIM_THRESHOLD_",
+    "PYTHONHASHSEED",
+)  # fmt: skip
 _ORPHAN_SECONDS = 120
 _START = (
     "import sys; sys.path[:] = [*filter(None, sys.path), sys.argv.pop()];"

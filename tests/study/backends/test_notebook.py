@@ -1,24 +1,15 @@
-"""The attention_backends notebook, from the command line."""
-
-from support import check_redraw, python
+import pytest
+from notebook_support import by_command, check_refused, in_fork
 from transformers_support import model_of
 
-from labkit.results import read_run
+from labkit.study.parameters import Refused
 
-OFFLINE = {"HF_HUB_OFFLINE": "1"}
-
-
-def run(out, **parameters):
-    words = [word for pair in parameters.items() for word in ("-p", *pair)]
-    command = ["run", "attention_backends", "--preset", "smoke", "-p", "device", "cpu"]
-    return python("-m", "labkit", *command, *words, "--out", out, env=OFFLINE)
+STUDY = "attention_backends"
 
 
 def test_a_folders_model_is_measured_and_redrawn(tmp_path):
     model_of(implementation="eager").save_pretrained(tmp_path / "my_$model")
-    done = run(tmp_path / "a", model=tmp_path / "my_$model", padding=0.25)
-    assert done.returncode == 0, done.stderr
-    found = read_run(tmp_path / "a" / "attention_backends")
+    found = by_command(STUDY, tmp_path / "a", model=tmp_path / "my_$model", padding=0.25)
     layer = found.results.query("suite in ('prefill', 'decode')")
     assert set(layer["source"]) == {"real_weights"}
     assert layer["note"].str.contains("real weights (5 tensors from its folder)", regex=False).all()
@@ -34,23 +25,21 @@ def test_a_folders_model_is_measured_and_redrawn(tmp_path):
     assert {x.stem for x in found.folder.glob("*.pdf")} == figures | {"kv_cache", "whole_model"}
     assert "Recommendation: for prefill" in (found.folder / "findings.md").read_text()
     (tmp_path / "my_$model" / "config.json").unlink()
-    check_redraw(found.folder, tmp_path / "b")
+    again = in_fork(STUDY, tmp_path / "b", recorded=found.folder)
+    for path in [*found.folder.glob("*.md"), *found.folder.glob("*.tex")]:
+        assert (again.folder / path.name).read_text() == path.read_text()
 
 
 def test_a_layer_with_a_softcap_gets_no_sdpa_recommended_and_no_other_model_resumes(tmp_path):
     model_of("gemma2", "eager").save_pretrained(tmp_path / "capped")
-    done = run(tmp_path, model=tmp_path / "capped", suites="prefill,decode", contexts=8)
-    assert done.returncode == 0, done.stderr
+    in_fork(STUDY, tmp_path, model=tmp_path / "capped", suites="prefill,decode", contexts=8)
     findings = (tmp_path / "attention_backends" / "findings.md").read_text()
     assert "for prefill, labkit" in findings and "for decode, labkit" in findings
     assert "different computation" in findings and "window of 4" in findings
     model_of("gemma2", "eager", initializer_range=0.2).save_pretrained(tmp_path / "capped")
-    done = run(tmp_path, model=tmp_path / "capped", contexts=8)
-    assert done.returncode == 2 and "model_hash" in done.stderr
+    with pytest.raises(Refused, match="model_hash"):
+        in_fork(STUDY, tmp_path, model=tmp_path / "capped", contexts=8)
 
 
 def test_a_length_past_the_limit_is_refused_before_measuring(tmp_path):
-    done = run(tmp_path / "out", model="SmolLM2-360M", contexts="128,16384")
-    assert (done.returncode, done.stderr.count("\n")) == (2, 1), done.stderr
-    assert "8192 positions" in done.stderr
-    assert not (tmp_path / "out").exists()
+    check_refused(STUDY, tmp_path, "8192 positions", model="SmolLM2-360M", contexts="128,16384")

@@ -1,0 +1,78 @@
+"""`labkit paper`, which also shows that what is committed follows from the committed results."""
+
+import json
+import re
+import shutil
+import subprocess
+from xml.etree import ElementTree
+
+import pytest
+from run_support import RECORD, contents, write
+from support import ROOT, python
+
+from labkit.cli import main
+from labkit.report import COLUMN_IN, PAGE_IN
+from labkit.report.numbers import macro_name
+from labkit.study.catalog import built_in
+
+RECORDED = ROOT / "figures" / "h100"
+together = pytest.mark.xdist_group("paper")  # so that they share one drawing
+
+
+@pytest.fixture(scope="module")
+def paper(tmp_path_factory):
+    out = tmp_path_factory.mktemp("paper")
+    done = python("-m", "labkit", "paper", RECORDED, "--out", out, env={"CUDA_VISIBLE_DEVICES": ""})
+    assert done.returncode == 0, done.stderr
+    return out
+
+
+@together
+@pytest.mark.parametrize("study", built_in())
+def test_the_committed_tables_findings_and_numbers_follow_from_the_results(paper, study):
+    drawn, stored = contents(paper / study), contents(RECORDED / study)
+    names = set(json.loads(stored["exports.json"])) - {"numbers.json", "numbers.tex"}
+    assert {name for name in drawn if not name.endswith((".svg", ".json"))} == names
+    for name in names:
+        assert name.endswith((".pdf", ".png")) or drawn[name].decode() == stored[name].decode()
+    macros = [x for x in (paper / "numbers.tex").open() if f"{{\\{macro_name(study)}" in x]
+    assert macros and "".join(macros) == stored["numbers.tex"].decode()
+    numbers = json.loads(stored["numbers.json"])
+    assert macros == [
+        f"\\newcommand{{\\{macro_name(study, name)}}}{{{text}}}\n" for name, text in numbers.items()
+    ]
+
+
+@together
+def test_every_figure_is_one_or_two_columns_wide_in_three_formats(paper):
+    figures = list(paper.glob("*/*.pdf"))
+    assert figures
+    for file in figures:
+        pdf = file.read_bytes()
+        assert b"/Type3" not in pdf and b"/FontFile2" in pdf
+        inches = float(re.search(rb"/MediaBox \[ 0 0 ([\d.]+)", pdf)[1]) / 72
+        assert round(inches, 6) in (COLUMN_IN, PAGE_IN)
+        svg = ElementTree.parse(file.with_suffix(".svg")).getroot()
+        assert float(svg.get("width").removesuffix("pt")) == pytest.approx(72 * inches)
+        pixels = int.from_bytes(file.with_suffix(".png").read_bytes()[16:20])
+        assert pixels == pytest.approx(300 * inches, abs=1)
+
+
+@together
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+def test_tex_compiles_every_figure_table_and_macro_within_the_page(paper, tmp_path):
+    options = ["-halt-on-error", "-interaction=nonstopmode", f"-output-directory={tmp_path}"]
+    done = subprocess.run(["pdflatex", *options, "specimen"], cwd=paper, capture_output=True)
+    log = (tmp_path / "specimen.log").read_text(errors="replace")
+    assert done.returncode == 0, log[-2000:]
+    assert not re.search("Overfull|Missing character|too large", log)
+    used = (paper / "specimen.tex").read_text()
+    for file in [*paper.glob("*/*.tex"), *paper.glob("*/*.pdf")]:
+        assert f"{{{file.parent.name}/{file.name}}}" in used
+
+
+def test_a_run_never_chooses_the_code_that_draws_it(tmp_path, capsys):
+    write(tmp_path / "run", record=RECORD | {"study": "mine"})
+    assert main(["paper", str(tmp_path / "run"), "--out", str(tmp_path / "out")]) == 2
+    assert "pass --notebook" in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
