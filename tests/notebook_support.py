@@ -25,7 +25,7 @@ def by_command(study, out, **parameters):
 
 
 def in_fork(study, out, then=("", ""), **parameters):
-    """`then` is some text of a cell, and code to add to that cell. Errors are raised as they are."""
+    """`then` is some text of a cell, and code to add to it. Errors are raised as they are."""
     cells = list(find_notebook(study).cells)
     at = next(at for at, (source, _) in enumerate(cells) if then[0] in source)
     cells[at] = (cells[at][0] + then[1], cells[at][1])

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..results.reader import read_record
+from ..results.reader import read_record, read_rows
 from ..results.rows import RECORD
 from .cells import LOST_TAG, assigned_names
 from .parameters import Refused, suggestion
@@ -55,7 +55,8 @@ def runs_in(folders: Sequence[str]) -> list[Path]:
 
 def notebook_of(folder: Path, own: Sequence[Notebook] = ()) -> Notebook:
     """For a run. Never by a path in it: a run folder does not choose what is executed."""
-    study = read_record(folder)["study"]
+    read_rows(folder, record := read_record(folder))  # a damaged run starts nothing
+    study = record["study"]
     for notebook in own:
         if notebook.name == study:
             return notebook

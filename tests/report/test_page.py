@@ -42,7 +42,7 @@ def test_one_page_holds_all_that_the_recorded_runs_drew(tmp_path, capsys):
     assert not {"script", "link"} & set(page.tags)
 
 
-@given(st.just(HOSTILE) | st.text(r"<>&;|\*_$[]`~a#-", min_size=1))
+@given(st.just(HOSTILE) | st.text(r"<>&;|\*_$[]`~x#-", min_size=1))
 def test_text_stays_text(tmp_path_factory, text):
     folder = tmp_path_factory.mktemp("run")
     write(folder, record=RECORD | {"device": text})
