@@ -12,17 +12,16 @@ from typing import Any
 
 from ..results.files import replace_file
 from ..study.catalog import built_in
-from ..study.provenance import CHECKOUT, PACKAGE, WORKBOOK
+from ..study.provenance import PACKAGE, START, WORKBOOK, home
 from . import add_command, path
 
-START = "start.ipynb"
 _TEMPLATE = PACKAGE / "workbook" / "my_study.ipynb"
 
 
 def add_to(commands: Any) -> None:
     about = "open the start page in JupyterLab; other options go to Jupyter"
     add = add_command(commands, "lab", about, _lab, "options")
-    add("--dir", type=path, help="from labkit init (default: this folder, or else the checkout)")
+    add("--dir", type=path, help="from labkit init (default: this workbook, or else the checkout)")
     commands.choices["lab"].set_defaults(options=[])
 
     add = add_command(commands, "init", "copy out the notebooks and recorded runs, to edit", _init)
@@ -33,10 +32,8 @@ def add_to(commands: Any) -> None:
 
 
 def _lab(args: argparse.Namespace) -> int:
-    places = [args.dir] if args.dir else [Path.cwd(), CHECKOUT]
-    folder = next((place for place in places if place and (place / START).is_file()), None)
-    if folder is None:
-        raise ValueError(f"{places[0]} has no {START}; make a workbook there with labkit init")
+    if not ((folder := args.dir or home()) / START).is_file():
+        raise ValueError(f"{folder} has no {START}; make a workbook there with labkit init")
     os.chdir(folder)
     # This environment's kernel, whatever other Jupyter the user has set up.
     os.environ["JUPYTER_PREFER_ENV_PATH"] = "1"

@@ -19,7 +19,8 @@ from .. import __version__
 
 PACKAGE = Path(__file__).parents[1]
 CHECKOUT = PACKAGE.parent if (PACKAGE.parent / "notebooks").is_dir() else None
-WORKBOOK = CHECKOUT or PACKAGE  # holds start.ipynb, notebooks/ and figures/
+START = "start.ipynb"
+WORKBOOK = CHECKOUT or PACKAGE  # holds START, notebooks/ and figures/
 # Changing how results are drawn or launched does not make the measured ones stale.
 _NOT_MEASURING = (
     "report/", "commands/", "workbook/", "cli.py",
@@ -85,10 +86,19 @@ def git_commit() -> str | None:
     return done.stdout.strip()
 
 
+def home() -> Path:
+    """The workbook that the current folder is in, or else the checkout, or else that folder."""
+    here = Path.cwd()
+    for folder in (here, *here.parents):
+        if (folder / START).is_file() and (folder / "notebooks").is_dir():
+            return folder
+    return CHECKOUT or here
+
+
 def new_out() -> Path:
-    """A folder of its own under `runs/`: the checkout's, or else the current folder's."""
+    """A folder of its own under `runs/`."""
     name = f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}"
-    return (CHECKOUT or Path.cwd()) / "runs" / name
+    return home() / "runs" / name
 
 
 def _names(code: types.CodeType) -> Iterator[str]:

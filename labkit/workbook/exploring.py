@@ -16,7 +16,7 @@ from ..report.point_form import Order
 from ..report.view import parameter_words
 from ..results.rows import RECORD
 from ..study.catalog import built_in
-from ..study.provenance import CHECKOUT, PACKAGE, WORKBOOK, new_out
+from ..study.provenance import CHECKOUT, PACKAGE, WORKBOOK, home, new_out
 
 
 def explorer(
@@ -26,7 +26,7 @@ def explorer(
     """It opens on `first`, or else on the recorded run. `own` is where this notebook measures."""
 
     def runs() -> dict[str, Path]:
-        roots = [Path.cwd(), Path.cwd().parent, WORKBOOK]
+        roots = [home(), Path.cwd(), WORKBOOK]
         found = {"this notebook's recorded run": first} if first else {}
         for kind in ("figures", "runs"):
             for root in roots:
@@ -43,7 +43,7 @@ def explorer(
 
     # The full preset's models are for a GPU.
     preset = None if shutil.which("nvidia-smi") else "quick"
-    exports = (CHECKOUT or Path.cwd()) / "runs" / "exports"
+    exports = home() / "runs" / "exports"
     return Explorer(runs, measure, exports, metric, suite, where, preset)
 
 

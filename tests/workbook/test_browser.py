@@ -51,11 +51,11 @@ def lab(tmp_path_factory):
 @pytest.fixture
 def page():
     api = pytest.importorskip("playwright.sync_api")
-    api.expect.set_options(timeout=120_000)
+    api.expect.set_options(timeout=90_000)
     with api.sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM)
         page = browser.new_page(viewport={"width": 1400, "height": 1100})
-        page.set_default_timeout(120_000)
+        page.set_default_timeout(90_000)
         yield page
         browser.close()
 

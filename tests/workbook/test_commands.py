@@ -16,13 +16,15 @@ from labkit.study.catalog import built_in
 from labkit.workbook import exploring
 
 
-def test_init_copies_the_workbook_and_replaces_no_edit(tmp_path, capsys):
+def test_init_copies_the_workbook_and_replaces_no_edit(tmp_path, capsys, monkeypatch):
     assert main(["init", str(tmp_path)]) == main(["init", str(tmp_path)]) == 0
     links = re.findall(r"\]\((.*?)\)", (tmp_path / "start.ipynb").read_text())
     assert sorted(links) == [f"notebooks/{study}.ipynb" for study in built_in()]
     for study, file in built_in().items():
         assert (tmp_path / "notebooks" / file.name).read_bytes() == file.read_bytes()
         assert read_run(tmp_path / "figures" / "h100" / study).record["finished"]
+    monkeypatch.chdir(tmp_path / "notebooks")  # where JupyterLab starts a kernel
+    assert exploring.new_out().parent == tmp_path / "runs"
     (tmp_path / "start.ipynb").unlink()
     (tmp_path / "notebooks" / "roofline.ipynb").write_text("edited")
     before = contents(tmp_path)
