@@ -7,7 +7,6 @@ import os
 import re
 import shlex
 import sys
-from pathlib import Path
 from typing import Any
 
 from ..results.files import replace_file

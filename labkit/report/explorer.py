@@ -94,7 +94,7 @@ class Explorer(widgets.VBox):
             self._changing = False
 
     def _load(self) -> None:
-        self._run = None
+        self._run = self._scaled = None
         self._update()
 
     def _update(self) -> None:

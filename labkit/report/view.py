@@ -10,6 +10,7 @@ from typing import Any
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from ..results import Run, writer
 from ..results.rows import COLUMNS, RECORD, point_cell
@@ -66,7 +67,11 @@ class View:
                 self._draw_categories(ax, x)
             if self.log:
                 ax.set_yscale("log")
-                plain_log(ax.yaxis, log_steps(*ax.get_ylim()))
+                low, high = ax.get_ylim()
+                plain_log(ax.yaxis, log_steps(low, high))
+                if high < 4 * low:  # too narrow for steps within a power of ten
+                    ax.yaxis.set_major_locator(MaxNLocator(6))
+                    ax.set_yticks([], minor=True)
             else:
                 ax.yaxis.set_major_formatter(lambda y, _: f"{y:,.10g}")
             ax.set(xlabel=" × ".join(x), ylabel=self._quantity())

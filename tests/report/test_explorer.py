@@ -128,6 +128,12 @@ def test_plot_names_what_is_there(folder, tmp_path, capsys, words, message):
     assert not (tmp_path / "out").exists()
 
 
+def test_a_narrow_logarithmic_axis_can_be_read(folder):
+    view = View(read_run(folder), "latency", None, {"size": "1", "kind": "x"}, ["a"], log=True)
+    (axes,) = view.figure().axes
+    assert sum(0.9 <= tick <= 1.1 for tick in axes.get_yticks()) >= 3
+
+
 def test_an_export_never_lands_in_a_run(folder):
     with pytest.raises(ValueError, match="a run's own folder"):
         View(read_run(folder), "latency").export(folder)

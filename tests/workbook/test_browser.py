@@ -74,7 +74,7 @@ def open_study(page, server, study):
 
 def run_menu(page, item):
     page.get_by_role("menuitem", name="Run", exact=True).click()
-    page.get_by_role("menuitem", name=item, exact=True).click()
+    page.locator(".lm-Menu").get_by_text(item, exact=True).click()
 
 
 def changes(image, move):
@@ -100,10 +100,9 @@ def test_an_explorer_shows_the_h100_follows_its_controls_and_measures(lab, page,
     page.get_by_role("heading", name="Method").click()
     run_menu(page, "Run All Above Selected Cell")
     image = page.locator("img.widget-image")
-    expect(page.get_by_label("Run", exact=True).and_(page.locator("select"))).to_have_value(
-        "figures/h100"
-    )
-    image.scroll_into_view_if_needed()
+    runs = page.get_by_role("combobox", name="Run", exact=True)
+    expect(runs).to_have_value("figures/h100")
+    runs.evaluate("control => control.scrollIntoView()")
     page.screenshot(path=tmp_path / "opened.png")
     changes(image, lambda: page.get_by_label("Metric").select_option("speedup"))
     page.get_by_role("button", name="Export", exact=True).click()
