@@ -44,7 +44,7 @@ def what_if(kind: str, devices_file: Path | None = None, models_file: Path | Non
         "model": widgets.Dropdown(options=list(models), value="Llama-3.1-8B", description="Model"),
         "batch_size": widgets.IntText(8, description="Batch"),
         "context": widgets.IntText(4096, description="Context"),
-        "rank": widgets.IntText(0, description="Rank (0: dense)"),
+        "rank": widgets.IntText(0, description="Rank, or 0"),
         "kv_bytes": widgets.Dropdown(options=_KV, description="KV precision"),
     }
 
@@ -84,7 +84,8 @@ def _memory_line(cost: CostModel, guess: Prediction) -> str:
     if guess.fits is None:
         return f"The device's memory is not known; {needs}."
     verdict = "It fits" if guess.fits else "It does not fit"
-    return f"{verdict}: {needs} of {significant(cost.spec.memory_gib)}, of which a tenth is kept."
+    whole = significant(cost.spec.memory_gib)
+    return f"{verdict}: {needs}, and may use nine tenths of the device's {whole}."
 
 
 def _roofline(

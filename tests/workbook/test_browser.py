@@ -125,8 +125,8 @@ def test_a_whole_notebook_runs_and_its_what_if_answers(lab, page, tmp_path):
     expect(page.locator(".jp-OutputArea").get_by_text("Wrote ")).to_be_attached()
     assert not page.locator("[data-mime-type='application/vnd.jupyter.error']").count()
     image = page.locator("img.widget-image").last
-    changes(image, lambda: page.get_by_label("Device").select_option("rtx-4090"))
+    expect(page.get_by_text("It fits")).to_be_attached()
     page.get_by_label("Batch", exact=True).fill("512")
-    page.keyboard.press("Enter")
+    changes(image, lambda: page.keyboard.press("Enter"))
     page.get_by_text("It does not fit").scroll_into_view_if_needed()
     page.screenshot(path=tmp_path / "what_if.png")
