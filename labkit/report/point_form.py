@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import ipywidgets as widgets
 
 from ..results import Run
+from ..results.rows import SOURCE
 from .panel import error_html, lines_html, row_of
 from .view import View, choices, sweep_columns
 
@@ -56,7 +57,7 @@ class PointForm(widgets.VBox):
     def offer(self, view: View | None) -> None:
         """Start from the first point on screen."""
         self._view, self.start.disabled = view, view is None or not self.stop.disabled
-        names = sweep_columns(view.rows) if view else []
+        names = [name for name in sweep_columns(view.rows) if name != SOURCE] if view else []
         self.fields = {
             name: self.fields.get(name) or widgets.Text(description=name) for name in names
         }

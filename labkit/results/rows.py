@@ -11,6 +11,7 @@ RECORD, RESULTS, SAMPLES, ARTIFACTS = "run.json", "results.csv", "samples.jsonl.
 LABELS = ("MEASURED", "ESTIMATED", "SIMULATED", "PROJECTED")
 STATUSES = ("ok", "unsupported", "out_of_memory", "wrong", "failed")
 FAULTS = ("wrong", "failed")
+SOURCE = "source"  # a sweep's column that tells what ran, and which a user cannot choose
 # results.csv has `suite`, the sweep's own columns, and then these.
 COLUMNS = (
     "variant", "metric", "value", "unit", "label", "low", "high", "n",

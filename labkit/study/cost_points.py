@@ -57,8 +57,9 @@ def draw_points(
                 break
         else:
             raise ValueError(
-                f"{model} has too few points within max_gib and max_prefill_seconds; ask for "
-                "fewer, or give more batch_sizes and contexts"
+                f"{model} has too few points within max_gib and max_prefill_seconds; raise "
+                "those, choose a smaller model, ask for fewer points, or give more batch_sizes and "
+                "contexts"
             )
     return points
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..report.tables import significant
 from ..results import read_run
-from ..results.rows import FAULTS
+from ..results.rows import FAULTS, SOURCE
 from ..study.catalog import Notebook
 from ..study.endings import Ended
 from ..study.parameters import Param, Refused, suggestion
@@ -45,6 +45,8 @@ def _point(points: Points, typed: Mapping[str, str]) -> dict[str, Any]:
         if name not in point:
             raise Refused(f"the suite has no column {name}; {suggestion(name, point)}")
         values = [other[name] for other in points]
+        if name == SOURCE and text not in values:
+            raise Refused(f"{SOURCE} says what runs, and here that is {values[0]}; leave it out")
         kind = float if any(isinstance(x, float) for x in values) else type(values[0])
         least = None if kind is str or min(values) > 0 else -float("inf")
         point[name] = Param(kind, minimum=least)._resolve(name, text, "quick")

@@ -7,12 +7,13 @@ import threading
 
 import pytest
 from run_support import contents, write
-from support import ROOT, python
+from support import ROOT, python, write_notebook
 
 from labkit.cli import main
 from labkit.report.point_form import Order
 from labkit.results import read_run
 from labkit.study.catalog import built_in
+from labkit.study.parameters import common_parameters
 from labkit.workbook import exploring
 
 
@@ -110,3 +111,18 @@ def test_a_newer_or_damaged_run_is_refused_by_name_and_left_untouched(
     said = capfd.readouterr().err
     assert message in said and str(folder) in said
     assert contents(tmp_path) == before
+
+
+def test_a_point_cannot_claim_another_source(tmp_path, capfd):
+    names = "\n".join(f"{name} = None" for name in common_parameters([]))
+    code = (
+        "from labkit.results import Row\nfrom labkit.study import Study\n"
+        "study = Study('toy', globals(), suites=['main'], parameters={})\n"
+        "study.sweep('main', [{'source': 'random', 'k': 1}], lambda source, k: [Row('a', 'k', k)])"
+    )
+    command = ["measure", str(write_notebook(tmp_path / "toy.ipynb", names, code)), "main", "k=3"]
+    assert main([*command, "source=real", "--out", str(tmp_path / "a")]) == 2
+    assert "here that is random" in capfd.readouterr().err
+    write(tmp_path / "run", [{"source": "real", "k": 1}])
+    explorer = exploring.explorer("toy", tmp_path / "run", tmp_path / "none", None, None, {})
+    assert list(explorer.form.fields) == ["k"]
