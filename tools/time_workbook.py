@@ -61,18 +61,17 @@ def sweeps(folder: Path) -> None:
     local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "dashboard": False}
     scheduler = {"cls": distributed.Scheduler, "options": {"port": 0, **local}}
     workers = {"one": {"cls": distributed.Nanny, "options": {"nthreads": 1, **local}}}
-    for way in ("in process", "on Dask"):
-        for points in (1000, 10_000):
-            out = folder / f"{way} {points}"
-            command = ["run", notebook, "--out", out, "-p", "points", points]
-            if way == "on Dask":
-                with distributed.SpecCluster(scheduler=scheduler, workers=workers) as cluster:
-                    labkit(*command, "--scheduler", cluster.scheduler_address)
-            else:
-                labkit(*command)
-            clock = read_run(out / "idle").results["value"]
-            each = 1e3 * (clock.max() - clock.min()) / (len(clock) - 1)
-            print(f"{len(clock):,} points {way}: {each:.1f} ms each")
+    for way, points in (("in process", 1000), ("in process", 10_000), ("on Dask", 1000)):
+        out = folder / f"{way} {points}"
+        command = ["run", notebook, "--out", out, "-p", "points", points]
+        if way == "on Dask":
+            with distributed.SpecCluster(scheduler=scheduler, workers=workers) as cluster:
+                labkit(*command, "--scheduler", cluster.scheduler_address)
+        else:
+            labkit(*command)
+        clock = read_run(out / "idle").results["value"]
+        each = 1e3 * (clock.max() - clock.min()) / (len(clock) - 1)
+        print(f"{len(clock):,} points {way}: {each:.1f} ms each")
 
 
 def explorers(folder: Path) -> None:

@@ -35,13 +35,15 @@ def run_sweep(
 ) -> None:
     """Call `measure(**point)` for each missing point, while `go_on()`."""
     with Progress(writer.suite, total, total - len(writer.missing)) as progress:
-        for point in writer.missing:
-            if not go_on():
-                return
-            progress.begin(describe(point))
+        upcoming = itertools.takewhile(lambda _: go_on(), writer.missing)
+        if (point := next(upcoming, None)) is not None:
             writer.begin(point)
-            writer.add(point, measure_point(measure, point), device_id)
+        while point is not None:
+            progress.begin(describe(point))
+            rows, following = measure_point(measure, point), next(upcoming, None)
+            writer.add(point, rows, device_id, following)
             progress.advance()
+            point = following
 
 
 def measure_point(measure: Measure, point: Point) -> list[Row]:

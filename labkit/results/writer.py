@@ -161,7 +161,10 @@ class SuiteWriter:
         self.record["point"] = {"suite": self.suite, **point}
         _write_record(self.folder, self.record)
 
-    def add(self, point: Point, rows: Sequence[Row], device_id: str) -> None:
+    def add(
+        self, point: Point, rows: Sequence[Row], device_id: str, following: Point | None = None
+    ) -> None:
+        """Save the point and begin the `following` one, in one write: syncing is the main cost."""
         start = [self.suite, *self._key(point)]
         fields = [{**vars(row), "device_id": device_id} for row in rows]
         lines = [[*start, *(_cell(row[name]) for name in COLUMNS)] for row in fields]
@@ -175,7 +178,7 @@ class SuiteWriter:
             self.record["samples_bytes"] = append_file(self.folder / SAMPLES, packed)
         append_file(self.folder / RESULTS, csv_text(lines).encode())
         self.record["rows"] += len(rows)
-        self.record["point"] = None
+        self.record["point"] = None if following is None else {"suite": self.suite, **following}
         self._left -= 1
         self.record["suites"][self.suite]["complete"] = not self._left
         _write_record(self.folder, self.record)
