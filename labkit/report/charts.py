@@ -43,12 +43,12 @@ def draw_bars(
     values: bool = False,
 ) -> None:
     """Bars from zero, grouped by the columns `x`. Hatched bars were not measured."""
-    groups = _groups(axes, rows, x)
+    places = _places(axes, rows, x)
     grouped = list(x) != ["variant"]
     width = 0.8 / len(variants) if grouped else 0.6
     for index, variant in enumerate(variants):
         shift = (index - (len(variants) - 1) / 2) * width * grouped
-        for at, row in _placed(axes, rows, x, variant, groups, shift):
+        for at, row in _placed(axes, places, variant, shift):
             hatch = None if row.label == "MEASURED" else _NOT_MEASURED
             color, top = style_of(variant).color, row.value * scale
             axes.bar(at, top, width, color=color, hatch=hatch, edgecolor="white", linewidth=0.3,
@@ -71,11 +71,11 @@ def draw_points(
     log: bool = False,
 ) -> None:
     """Markers with their intervals, grouped by the columns `x`. Hollow ones were not measured."""
-    groups, grouped = _groups(axes, rows, x), list(x) != ["variant"]
+    places, grouped = _places(axes, rows, x), list(x) != ["variant"]
     for index, variant in enumerate(variants):
         shift = (index - (len(variants) - 1) / 2) * min(0.2, 0.7 / len(variants)) * grouped
         color, marker = style_of(variant)
-        for at, row in _placed(axes, rows, x, variant, groups, shift):
+        for at, row in _placed(axes, places, variant, shift):
             face = color if row.label == "MEASURED" else "none"
             axes.plot(at, row.value * scale, marker, color=color, markerfacecolor=face,
                       markeredgewidth=0.6, label=_label(variant))  # fmt: skip
@@ -146,13 +146,18 @@ def _groups(axes: Axes, rows: pd.DataFrame, x: Sequence[str]) -> list[str]:
     return groups
 
 
+def _places(axes: Axes, rows: pd.DataFrame, x: Sequence[str]) -> list[tuple[int, Any]]:
+    """Set up the x axis, and return each row with the position of its group."""
+    if not (groups := _groups(axes, rows, x)):
+        return []
+    return list(zip(map(groups.index, point_labels(rows, x)), rows.itertuples(), strict=True))
+
+
 def _placed(
-    axes: Axes, rows: pd.DataFrame, x: Sequence[str], variant: str, groups: list[str], shift: float
+    axes: Axes, places: list[tuple[int, Any]], variant: str, shift: float
 ) -> Iterator[tuple[float, Any]]:
     """Each row with a value, and its position. One without leaves its status in the gap."""
-    own = rows[rows["variant"] == variant]
-    for label, row in zip(point_labels(own, x), own.itertuples(), strict=True):
-        at = groups.index(label) + shift
+    for at, row in ((place + shift, row) for place, row in places if row.variant == variant):
         if pd.isna(row.value):
             axes.text(at, 0.02, row.status.replace("_", " "), transform=axes.get_xaxis_transform(),
                       rotation=90, ha="center", va="bottom", fontsize=6, color="0.35")  # fmt: skip

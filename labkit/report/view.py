@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -125,23 +126,31 @@ class View:
         draw_points(ax, self.rows, x, self.variants)
         labels = list(dict.fromkeys(point_labels(self.rows, x)))
         if len(labels) > 24:
-            ax.set_xticks(range(len(labels)), labels, rotation=90)
+            ax.set_xticks(range(len(labels)), labels, rotation=90, ha="center",
+                          rotation_mode="default")  # fmt: skip
         elif len("".join(labels)) > 70:
             ax.set_xticks(range(len(labels)), labels, rotation=30, ha="right")
 
     def _draw_lines(self, ax: Axes) -> None:
         """A point that has no value leaves a gap in its line."""
         name = self.x[0]
+        if self.rows.duplicated([name, "variant"]).any():
+            raise ValueError(f"several rows share one {name} and variant")
         places = sorted(self.rows[name].dropna().astype(float).unique())
-        for variant in self.variants:
-            own = self.rows[self.rows["variant"] == variant]
-            absent = f" ({own['status'].iloc[0]})" * bool(own["value"].isna().all())
-            own = own.set_index(own[name].astype(float)).reindex(places)
-            color, marker = style_of(variant)
-            face = color if (own["label"].dropna() == "MEASURED").all() else "none"
-            ax.plot(places, own["value"], marker=marker, color=color, markerfacecolor=face,
+        found: dict[str, dict[float, Any]] = {variant: {} for variant in self.variants}
+        for place, row in zip(self.rows[name].astype(float), self.rows.itertuples(), strict=True):
+            found[row.variant][place] = row
+        intervals = []
+        for variant, own in found.items():
+            rows, (color, marker) = list(own.values()), style_of(variant)
+            absent = f" ({rows[0].status})" * all(pd.isna(row.value) for row in rows)
+            face = color if all(row.label == "MEASURED" for row in rows) else "none"
+            values = [own[place].value if place in own else math.nan for place in places]
+            ax.plot(places, values, marker=marker, color=color, markerfacecolor=face,
                     linewidth=0.7, label=f" {variant}{absent}", markersize=3.5)  # fmt: skip
-            ax.vlines(places, own["low"], own["high"], color=color, linewidth=0.7)
+            intervals += [(place, row.low, row.high, color) for place, row in own.items()]
+        at, low, high, colors = zip(*intervals, strict=True)
+        ax.vlines(at, low, high, colors=colors, linewidth=0.7)
         if places[0] > 0 and places[-1] > 20 * places[0]:
             ax.set_xscale("log")
             plain_log(ax.xaxis, log_steps(places[0], places[-1]))
