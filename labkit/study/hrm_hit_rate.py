@@ -22,8 +22,6 @@ from ..hrm import HRM, HRMConfig, TieredHRM
 from ..results import Row
 from .hrm_variants import Variant, build_variant
 
-__all__ = ["count_reads", "hit_rate_rows", "simulate_reads"]
-
 Reads = dict[str, tuple[float, float]]  # level -> bytes per step that were read, and that missed
 Case = tuple[int, int, str]  # batch size, length, variant
 _L2_SECTORS, _DRAM_BYTES = "lts__t_sectors_srcunit_tex_op_read.sum", "dram__bytes_read.sum"

@@ -12,8 +12,6 @@ from ..hrm import HRM
 from ..hrm.carry import Batch, Carry, Outputs
 from .hrm_variants import Variant, build_variant, check_support, reference_model, resized
 
-__all__ = ["Checked", "check_variant"]
-
 # Each cycle amplifies rounding. Past this error in the baseline, twice it tells nothing.
 _DECIDABLE = 0.1
 _Q_TOLERANCE = 0.05

@@ -20,8 +20,6 @@ from ..hrm.carry import Batch, Carry, Outputs
 from ..hrm.graphed import GraphedStep, Step
 from ..hrm.stages import Stages, baseline_stages, call_stage, run_stages
 
-__all__ = ["LADDER", "Variant", "build_variant", "reference_model", "resized"]
-
 LADDER = {
     "eager": "the baseline, casting float32 weights at each use",
     "bf16_weights": "weights stored in bfloat16",

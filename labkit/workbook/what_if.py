@@ -85,7 +85,7 @@ def _memory_line(cost: CostModel, guess: Prediction) -> str:
         return f"The device's memory is not known; {needs}."
     verdict = "It fits" if guess.fits else "It does not fit"
     whole = significant(cost.spec.memory_gib)
-    return f"{verdict}: {needs}, and may use nine tenths of the device's {whole}."
+    return f"{verdict}: {needs}, and may use nine tenths of the device's {whole} GiB."
 
 
 def _roofline(
