@@ -53,6 +53,14 @@ def labkit(*arguments, **options):
     return python("-m", "labkit", *arguments, **options)
 
 
+def test_a_notebook_imports_the_files_beside_it(tmp_path):
+    (folder := tmp_path / "mine").mkdir()
+    (folder / "kernels.py").write_text("TILE = 16")
+    write_notebook(folder / "toy.ipynb", PARAMETERS, "from kernels import TILE", STUDY)
+    done = labkit("run", "mine/toy.ipynb", "--out", "out", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+
+
 def test_list_gives_each_study_and_its_question(capsys):
     assert main(["list"]) == 0
     assert "hrm_tiering          Does keeping HRM's fast module" in capsys.readouterr().out

@@ -6,7 +6,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from ..study.catalog import read_notebook, runs_in
+from ..study.catalog import read_notebook, run_argument, runs_in
 from . import add_command, pairs, path
 
 _FOLDERS = "runs, or folders of runs (default: figures/ here, or else labkit's recorded runs)"
@@ -18,9 +18,8 @@ def add_to(commands: Any) -> None:
     add = add_command(commands, "paper", "redraw runs for a LaTeX paper", _paper, "folders")
     add("folders", nargs="*", metavar="FOLDER", help=_FOLDERS)
     add("--out", metavar="DIR", type=path, required=True)
-    add(
-        "--notebook", **many, metavar="FILE", type=path, help="draws the study that it is named for"
-    )
+    add("--notebook", **many, metavar="FILE", type=path, help="draws the runs of its own study")
+    add("--allow-incomplete", action="store_true", help="also draw unfinished and failed runs")
 
     add = add_command(commands, "report", "write runs as one HTML page", _report, "folders")
     add("folders", nargs="*", metavar="FOLDER", help=_FOLDERS)
@@ -51,7 +50,7 @@ def _paper(args: argparse.Namespace) -> int:
     from ..workbook.paper import write_paper
 
     own = [read_notebook(file.absolute()) for file in args.notebook]
-    return write_paper(runs_in(args.folders), args.out.absolute(), own)
+    return write_paper(runs_in(args.folders), args.out.absolute(), own, args.allow_incomplete)
 
 
 def _report(args: argparse.Namespace) -> int:
@@ -69,6 +68,8 @@ def _compare(args: argparse.Namespace) -> int:
     if args.out:
         found.save(args.out)
     print(found.text())
+    if args.fail_on_regression and not found.regressions and found.doubt:
+        raise ValueError(f"no regression can be ruled out: {found.doubt}")
     return int(args.fail_on_regression and found.regressions > 0)
 
 
@@ -78,6 +79,6 @@ def _plot(args: argparse.Namespace) -> int:
 
     run, where = read_run(args.folder), pairs(args.where)
     view = View(run, args.metric, args.suite, where, args.variant, args.log)
-    view.export(args.out)
+    view.export(args.out, run_argument(run.record["study"]))
     print(args.out.absolute())
     return 0

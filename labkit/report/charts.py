@@ -17,7 +17,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from .selection import point_labels
 from .tables import significant
-from .theme import style_of, themed
+from .theme import styles_in, themed
 
 _NOT_MEASURED = "/////"
 _CHARACTER_IN = 0.07  # of a tick label
@@ -45,12 +45,13 @@ def draw_bars(
     """Bars from zero, grouped by the columns `x`. Hatched bars were not measured."""
     places = _places(axes, rows, x)
     grouped = list(x) != ["variant"]
+    styles = styles_in(axes.figure, variants, markers=False)
     width = 0.8 / len(variants) if grouped else 0.6
     for index, variant in enumerate(variants):
         shift = (index - (len(variants) - 1) / 2) * width * grouped
         for at, row in _placed(axes, places, variant, shift):
             hatch = None if row.label == "MEASURED" else _NOT_MEASURED
-            color, top = style_of(variant).color, row.value * scale
+            color, top = styles[variant].color, row.value * scale
             axes.bar(at, top, width, color=color, hatch=hatch, edgecolor="white", linewidth=0.3,
                      label=_label(variant) if grouped else None)  # fmt: skip
             _interval(axes, at, row, scale, "black")
@@ -74,7 +75,7 @@ def draw_points(
     places, grouped = _places(axes, rows, x), list(x) != ["variant"]
     for index, variant in enumerate(variants):
         shift = (index - (len(variants) - 1) / 2) * min(0.2, 0.7 / len(variants)) * grouped
-        color, marker = style_of(variant)
+        color, marker = styles_in(axes.figure, variants)[variant]
         for at, row in _placed(axes, places, variant, shift):
             face = color if row.label == "MEASURED" else "none"
             axes.plot(at, row.value * scale, marker, color=color, markerfacecolor=face,

@@ -28,20 +28,35 @@ class Comparison:
     settings: list[str]  # how the runs themselves differ
     rows: pd.DataFrame
     tolerance_pct: float
+    unfinished: list[Path]  # among B's runs
+
+    @property
+    def doubt(self) -> str | None:
+        """Why no regression is not yet a pass."""
+        if self.unfinished:
+            return f"{self.unfinished[0]} is unfinished"
+        judged = self.rows["verdict"].isin(_VERDICTS[1:5]) & self.rows["a"].notna()
+        return None if judged.any() else "no row has an interval in both A and B"
 
     @property
     def regressions(self) -> int:
         return int(self.rows["verdict"].isin(["broke", "worse"]).sum())
 
     def save(self, file: Path) -> None:
+        table = render_table(self.rows)["csv"]
+        if file.is_dir():
+            raise ValueError(f"{file} is a folder; give --out a file, such as {file / 'all.csv'}")
+        if file.exists() and not file.read_bytes().startswith(table.splitlines()[0].encode()):
+            raise ValueError(f"{file} exists, and is not a comparison; choose another --out")
         file.parent.mkdir(parents=True, exist_ok=True)
-        replace_file(file, render_table(self.rows)["csv"])
+        replace_file(file, table)
 
     def text(self) -> str:
         lines, rows = [*self.settings], self.rows
         for (study, suite, metric), own in rows.groupby(["study", "suite", "metric"], sort=False):
             counts = own["verdict"].value_counts()
-            if set(counts.index) & set(_VERDICTS[:5]):
+            moved = (own["ratio"] - 1).abs() > self.tolerance_pct / 100
+            if set(counts.index) & set(_VERDICTS[:5]) or moved.any():
                 tally = ", ".join(f"{counts[name]} {name}" for name in _VERDICTS if name in counts)
                 mean = np.exp(np.log(own["ratio"].dropna()).mean())
                 ratio = "" if np.isnan(mean) else f"B/A is {mean:.3f} as a geometric mean; "
@@ -94,7 +109,8 @@ def compare_folders(
         rows = rows[rows[column].isin(wanted) | whole] if wanted else rows
     if rows["verdict"].str.startswith("only").all():
         raise ValueError("A and B have no point in common; run both with the same parameters")
-    return Comparison([*settings, ""], rows.reset_index(drop=True), tolerance_pct)
+    unfinished = [b[study] for study in shared if not read_record(b[study])["finished"]]
+    return Comparison([*settings, ""], rows.reset_index(drop=True), tolerance_pct, unfinished)
 
 
 def _by_study(folders: Sequence[Path]) -> dict[str, Path]:
@@ -124,6 +140,8 @@ def _judged(old: Cells | None, new: Cells | None, tolerance_pct: float) -> dict[
     if new and new["status"] in _BROKEN and (old is None or old["status"] == "ok"):
         new_point = old is None and new["status"] == "out_of_memory" and new["variant"] != "all"
         return found | {"verdict": "only in B" if new_point else "broke"}
+    if new and old and (old["status"], new["status"]) == ("ok", "unsupported"):
+        return found | {"verdict": "broke"}
     if not old or not new or math.isnan(a) != math.isnan(b):
         return found | {"verdict": "only in B" if math.isnan(a) and new else "only in A"}
     found["note"] = "" if old["unit"] == new["unit"] else f"B's unit is {new['unit']}"
@@ -156,8 +174,11 @@ def _numbers(row: Cells | None) -> Iterator[float]:
 def _direction(row: Cells) -> int:
     """1 if more is better, -1 if less is, and 0 if it is neither or not known."""
     metric, unit = row["metric"], row["unit"]
-    if unit.endswith("/s") or metric == "speedup" or metric.endswith("accuracy"):
+    words = set(metric.split("_"))
+    if unit.endswith("/s") or words & {"speedup", "gain"} or metric.endswith("accuracy"):
         return 1
+    if words & {"loss", "perplexity"}:
+        return -1
     memory = unit == "B" and "memory" in metric and "saved" not in metric
     return -int(unit in _TIMES or unit.startswith("J") or memory)
 

@@ -22,16 +22,21 @@ _WIDE_RATIO = 20  # between a metric's values, past which its axis starts as log
 
 
 class Explorer(widgets.VBox):
-    """`runs()` names the folders to offer. `metric`, `suite` and `where` are what it opens on."""
+    """`runs()` names the folders to offer. `metric`, `suite` and `where` are what it opens on.
+
+    `notebook(study)` is what `labkit run` takes for a study.
+    """
 
     def __init__(
         self, runs: Callable[[], Mapping[str, Path]], measure: Measure, exports: Path,
         metric: str | None = None, suite: str | None = None,
         where: Mapping[str, Any] | None = None, preset: str | None = None,
+        notebook: Callable[[str], str] = "{}.ipynb".format,
     ) -> None:  # fmt: skip
         self._find, self._exports, self._folders = runs, exports, dict(runs())
         self._wanted = {"suite": suite, "metric": metric}
         self._wanted |= {name: point_cell(value) for name, value in (where or {}).items()}
+        self._notebook = notebook
         self._run: Run | None = None
         self._changing = False
         self._scaled: tuple[str, str] | None = None  # what the axis was last chosen for
@@ -155,7 +160,7 @@ class Explorer(widgets.VBox):
         folders = (self._exports / f"{stem}-{number}" for number in itertools.count(1))
         out = next(folder for folder in folders if not folder.exists())
         try:
-            self.view.export(out)
+            self.view.export(out, self._notebook(stem))
             self.exported.value = lines_html(
                 [f"Wrote {out}. To repeat it:", self.view.command(out)]
             )

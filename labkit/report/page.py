@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..results import read_run, writer
+from ..results import read_run
+from ..results.exports import exports
 from ..results.files import replace_file
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -56,7 +57,7 @@ def write_page(folders: Sequence[Path], file: Path) -> Path:
 
 
 def _drawn(folder: Path) -> Iterator[str]:
-    files = [folder / name for name in writer.exports(folder) if not (folder / name).is_symlink()]
+    files = [folder / name for name in exports(folder) if not (folder / name).is_symlink()]
     if not files:
         yield "<p>Nothing is drawn in this run's folder. <code>labkit draw</code> does that.</p>"
     pages = {f.stem: f.read_text("utf-8-sig", "replace") for f in files if f.suffix == ".md"}

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import zlib
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import matplotlib as mpl
 import seaborn as sns
@@ -80,12 +82,34 @@ _STYLES |= {
     "level_3": Style("#E69F00", "x"),
     "level_4": Style("#000000", "+"),
 }
+_IN_FIGURE: WeakKeyDictionary[object, dict[str, Style]] = WeakKeyDictionary()
 
 
 def style_of(variant: str) -> Style:
     """Depends on the name alone, not on what else is in the figure."""
     code = zlib.crc32(variant.encode())
     return _STYLES.get(variant, Style(_COLORS[code % 8], _MARKERS[code // 8 % 8]))
+
+
+def styles_in(figure: object, variants: Iterable[str], markers: bool = True) -> dict[str, Style]:
+    """As `style_of`, but one that would look like another in this figure takes a free style.
+
+    A variant keeps its style in all of the figure's panels. Without `markers`, colour is all.
+    """
+    taken = _IN_FIGURE.setdefault(figure, {})
+    for name in sorted(set(variants) - taken.keys(), key=lambda name: (name not in _STYLES, name)):
+        style, others = style_of(name), list(taken.values())
+        if name not in _STYLES or style in others or not markers:
+            color = _least_used(style.color, _COLORS, [other.color for other in others])
+            free = [x for x in _MARKERS if Style(color, x) not in others] or list(_MARKERS)
+            own = style.marker if style.marker in free else free[0]
+            style = Style(color, _least_used(own, free, [other.marker for other in others]))
+        taken[name] = style
+    return taken
+
+
+def _least_used(own: str, choices: Sequence[str], used: list[str]) -> str:
+    return min([own, *choices], key=used.count)
 
 
 def nth_style(index: int) -> Style:

@@ -13,14 +13,16 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ..results import Run, writer
+from ..results import Run
+from ..results.exports import write_exports
+from ..results.reader import has_chosen_points
 from ..results.rows import COLUMNS, RECORD, point_cell
 from .charts import draw_points, legend, new_figure, plain_log
 from .curves import log_steps
 from .figures import render_figure
 from .selection import point_labels
 from .tables import render_table
-from .theme import PAGE_IN, style_of
+from .theme import PAGE_IN, styles_in
 
 MOST_POINTS, _MOST_CATEGORIES = 3000, 64  # of a line's, and of named points
 _UNITS = {"us": "µs", "x": "×"}
@@ -99,8 +101,11 @@ class View:
         words += [f"--variant={name}" for name in self.variants] + ["--log"] * self.log
         return shlex.join([*words, f"--out={out.absolute()}"])
 
-    def export(self, out: Path) -> None:
-        """The figure, its rows as tables, and `commands.txt`, which says how to get them again."""
+    def export(self, out: Path, notebook: str) -> None:
+        """The figure, its rows as tables, and `commands.txt`, which says how to get them again.
+
+        `notebook` is the study, as `labkit run` takes it.
+        """
         if (out / RECORD).exists():
             raise ValueError(f"{out} is a run's own folder; export to another")
         kept = [*sweep_columns(self.rows), "variant", "value", "low", "high", "n", "unit", "label"]
@@ -109,14 +114,18 @@ class View:
         figure = render_figure(self.figure(), ("pdf", "svg", "png"))
         files: dict[str, bytes | str] = {f"figure.{k}": v for k, v in figure.items()}
         files |= {f"table.{suffix}": text for suffix, text in table.items()}
-        record = self.run.record
-        again = ["labkit", "run", record["study"], *parameter_words(record), "-p", "suites"]
-        files["commands.txt"] = (
-            f"# To draw this again:\n{self.command(out)}\n"
-            f"# To measure the suite again:\n{shlex.join([*again, self.suite])}\n"
-        )
+        lines = ["# To draw this again:", self.command(out), "# To measure it again:"]
+        files["commands.txt"] = "\n".join([*lines, *self._measuring(notebook), ""])
         out.mkdir(parents=True, exist_ok=True)
-        writer.write_exports(out, files)
+        write_exports(out, files, listed_in="plot_exports.json")  # which no other command clears
+
+    def _measuring(self, notebook: str) -> list[str]:
+        given = parameter_words(self.run.record)
+        if not has_chosen_points(self.run.record):
+            return [shlex.join(["labkit", "run", notebook, *given, "-p", "suites", self.suite])]
+        columns = [f"{name}=" + cells(self.rows, name) for name in sweep_columns(self.rows)]
+        points = dict.fromkeys(zip(*columns, strict=True)) or [()]
+        return [shlex.join(["labkit", "measure", notebook, self.suite, *p, *given]) for p in points]
 
     def _quantity(self) -> str:
         units = [_UNITS.get(unit, unit) for unit in self.rows["unit"].unique() if unit]
@@ -140,9 +149,9 @@ class View:
         found: dict[str, dict[float, Any]] = {variant: {} for variant in self.variants}
         for place, row in zip(self.rows[name].astype(float), self.rows.itertuples(), strict=True):
             found[row.variant][place] = row
-        intervals = []
+        intervals, styles = [], styles_in(ax.figure, self.variants)
         for variant, own in found.items():
-            rows, (color, marker) = list(own.values()), style_of(variant)
+            rows, (color, marker) = list(own.values()), styles[variant]
             absent = f" ({rows[0].status})" * all(pd.isna(row.value) for row in rows)
             face = color if all(row.label == "MEASURED" for row in rows) else "none"
             values = [own[place].value if place in own else math.nan for place in places]

@@ -9,11 +9,24 @@ import io
 import json
 import os
 import re
+import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .rows import COLUMNS, FORMAT, LABELS, RECORD, RESULTS, SAMPLES, STATUSES, point_cell
+from .rows import (
+    ARTIFACTS,
+    CHOSEN,
+    COLUMNS,
+    FORMAT,
+    LABELS,
+    RECORD,
+    RESULTS,
+    SAMPLES,
+    STATUSES,
+    point_cell,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -83,8 +96,16 @@ def read_rows(folder: Path, record: dict[str, Any]) -> tuple[list[str], list[dic
     if start is None:
         raise ValueError(f"{path} is damaged: no header row starts with `suite`")
     body = io.StringIO(text[start.start() :], newline="")
-    lines = csv.reader(body, delimiter=start[1], skipinitialspace=bool(start[2]))
+    reader = csv.reader(body, delimiter=start[1], skipinitialspace=bool(start[2]))
     skipped = text.count("\n", 0, start.start())
+
+    def split() -> Iterator[list[str]]:
+        try:
+            yield from reader
+        except csv.Error as error:
+            raise ValueError(f"{path} is damaged, perhaps by a stray quote: {error}") from None
+
+    lines = split()
     header = [name.strip().lower() for name in next(lines)]
     while not header[-1]:
         header.pop()
@@ -92,32 +113,61 @@ def read_rows(folder: Path, record: dict[str, Any]) -> tuple[list[str], list[dic
         raise ValueError(f"{path} is damaged: its last columns must be {', '.join(COLUMNS)}")
     swept = [name for name in header[1 : -len(COLUMNS)] if name not in record["text_columns"]]
     rows: list[dict[str, str]] = []
-    for cells in lines:
-        if len(rows) == record["rows"] and not record["finished"]:
-            break  # what follows is a point that was being written when the run was killed
+    # What follows an unfinished run's rows is a point that was being written when it was killed.
+    while record["finished"] or len(rows) < record["rows"]:
+        if (cells := next(lines, None)) is None:
+            break
         if any(cell.strip() for cell in cells):
             try:
                 rows.append(_parse_row(header, cells, swept, decimal_comma=start[1] != ","))
             except ValueError as error:
-                raise ValueError(f"{path}, line {skipped + lines.line_num}: {error}") from None
+                raise ValueError(f"{path}, line {skipped + reader.line_num}: {error}") from None
     if len(rows) != record["rows"]:
         raise ValueError(f"{path} is damaged: it has {len(rows)} rows, not {record['rows']}")
     return header, rows
 
 
 def read_samples(folder: Path, record: dict[str, Any]) -> list[dict[str, Any]]:
-    path = folder / SAMPLES
+    lines = _sample_lines(folder, record)
     try:
-        with gzip.open(io.BytesIO(path.read_bytes()[: record["samples_bytes"]])) as file:
+        # A point that was measured again appends its samples again, and the last ones stand.
+        latest = {json.dumps({**x, "samples": None}): x for x in map(json.loads, lines)}
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{folder / SAMPLES} cannot be read: {error}") from None
+    return list(latest.values())
+
+
+def has_chosen_points(record: dict[str, Any]) -> bool:
+    return CHOSEN.items() <= record.get("files", {}).items()
+
+
+def check_run(folder: Path) -> dict[str, Any]:
+    """Refuse a run of which any part is damaged, before it is resumed or drawn. Gives run.json."""
+    read_rows(folder, record := read_record(folder))
+    if record["samples_bytes"]:
+        _sample_lines(folder, record)
+    return record
+
+
+def artifact_names(folder: Path) -> list[str]:
+    """By their paths within the run's folder. Links are left out, and not followed."""
+    found = (Path(top, name) for top, _, names in os.walk(folder / ARTIFACTS) for name in names)
+    files = (path for path in found if path.is_file() and not path.is_symlink())
+    return sorted(path.relative_to(folder).as_posix() for path in files)
+
+
+def _sample_lines(folder: Path, record: dict[str, Any]) -> list[bytes]:
+    path, size = folder / SAMPLES, record["samples_bytes"]
+    try:
+        if len(packed := path.read_bytes()[:size]) < size:
+            raise ValueError(f"it has {len(packed)} bytes, not {size}")
+        with gzip.open(io.BytesIO(packed)) as file:
             content = file.read(SIZE_LIMIT_BYTES + 1)
         if len(content) > SIZE_LIMIT_BYTES:
             raise ValueError("it unpacks to more than the 1 GiB limit")
-        entries = [json.loads(line) for line in content.splitlines()]
-        # A point that was measured again appends its samples again, and the last ones stand.
-        latest = {json.dumps({**entry, "samples": None}): entry for entry in entries}
-    except (OSError, EOFError, ValueError, TypeError) as error:
+    except (OSError, EOFError, ValueError, zlib.error) as error:
         raise ValueError(f"{path} cannot be read: {error}") from None
-    return list(latest.values())
+    return content.splitlines()
 
 
 def _parse_row(

@@ -12,6 +12,7 @@ LABELS = ("MEASURED", "ESTIMATED", "SIMULATED", "PROJECTED")
 STATUSES = ("ok", "unsupported", "out_of_memory", "wrong", "failed")
 FAULTS = ("wrong", "failed")
 SOURCE = "source"  # a sweep's column that tells what ran, and which a user cannot choose
+CHOSEN = {"points": "chosen"}  # among `files` in run.json, where `labkit measure` made the run
 # results.csv has `suite`, the sweep's own columns, and then these.
 COLUMNS = (
     "variant", "metric", "value", "unit", "label", "low", "high", "n",

@@ -18,12 +18,12 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from .exports import remove_exports
 from .files import append_file, csv_text, replace_file
-from .reader import read_record, read_rows
+from .reader import artifact_names, check_run, has_chosen_points, read_record, read_rows
 from .rows import ARTIFACTS, COLUMNS, FORMAT, RECORD, RESULTS, SAMPLES, Row, point_cell
 
 Point = Mapping[str, int | float | str | bool]
-EXPORTS = "exports.json"  # the figures, tables and findings drawn from this run
 # Rows may share a folder only if these fields of run.json agree.
 _IDENTITY = ("study", "preset", "parameters", "files", "device", "threads", "versions", "code_hash")
 _ADVICE = "choose another out, or set overwrite to true"
@@ -57,7 +57,7 @@ def open_run(
         if changes := list(differences(stored, record)):
             raise ValueError(f"{folder} holds another run ({'; '.join(changes)}): {_ADVICE}")
         if (folder / RESULTS).exists() or stored["rows"]:
-            read_rows(folder, stored)  # a damaged run is refused untouched
+            check_run(folder)  # a damaged run is refused untouched
     else:
         _clear(folder)
         stored = {"format": FORMAT, **record, "finished": False, "state": "running", "point": None}
@@ -94,25 +94,10 @@ def copy_run(source: Path, target: Path, overwrite: bool) -> None:
         if theirs.get("id") != ours.get("id") or theirs["rows"] > ours["rows"]:
             raise ValueError(f"{target} holds another run: {_ADVICE}")
     _clear(target)
-    for path in (
-        source / RECORD,
-        source / RESULTS,
-        source / SAMPLES,
-        *source.glob(f"{ARTIFACTS}/*"),
-    ):
-        if path.is_file() and not (path.is_symlink() and path.parent != source):
-            copy = target / path.relative_to(source)
-            copy.parent.mkdir(exist_ok=True)
-            replace_file(copy, path.read_bytes())
-
-
-def write_exports(folder: Path, files: Mapping[str, bytes | str]) -> None:
-    for name in files:
-        if name in (RECORD, RESULTS, SAMPLES, EXPORTS) or Path(name).name != name:
-            raise ValueError(f"{name!r} cannot be the name of a figure or table")
-    replace_file(folder / EXPORTS, json.dumps(sorted({*exports(folder), *files})) + "\n")
-    for name, content in files.items():
-        replace_file(folder / name, content)
+    for name in (RECORD, RESULTS, SAMPLES, *artifact_names(source)):
+        if (source / name).is_file():
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            replace_file(target / name, (source / name).read_bytes())
 
 
 def mark(folder: Path, state: str) -> dict[str, Any]:
@@ -149,10 +134,16 @@ class SuiteWriter:
         if self._done and record["suites"].get(suite, {}).get("code_hash") != code_hash:
             raise ValueError(f"the code of suite {suite} has changed since {folder}: {_ADVICE}")
         self._order = {self._key(point): place for place, point in enumerate(points)}
+        if (gone := self._done - self._order.keys()) and not has_chosen_points(record):
+            shown = describe({k: v for k, v in zip(self.columns, min(gone), strict=True) if v})
+            raise ValueError(
+                f"suite {suite} of {folder} has {shown}, which this sweep lacks. "
+                f"A suite has one sweep; if its grid has changed, {_ADVICE}"
+            )
         self.missing = [point for point in points if self._key(point) not in self._done]
         self._left = len(self.missing)
         record["suites"][suite] = {"code_hash": code_hash, "complete": not self.missing}
-        if self.missing:
+        if self.missing or again:
             self._restart(rows)
         _write_record(folder, record)
 
@@ -231,19 +222,6 @@ def _differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> Iterat
             yield from _differences({**dict.fromkeys(new), **old}, new)
         elif old != new:
             yield f"{name} was {old}, and is now {new}"
-
-
-def exports(folder: Path) -> list[str]:
-    try:
-        names = json.loads((folder / EXPORTS).read_text())
-        return [name for name in names if (folder / name).is_file() and Path(name).name == name]
-    except (OSError, ValueError, TypeError):
-        return []
-
-
-def remove_exports(folder: Path) -> None:
-    for name in {*exports(folder), EXPORTS} - {RECORD, RESULTS, SAMPLES}:
-        (folder / name).unlink(missing_ok=True)
 
 
 def _clear(folder: Path) -> None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..results.reader import read_record, read_rows
+from ..results.reader import check_run
 from ..results.rows import RECORD
 from .cells import LOST_TAG, assigned_names
 from .parameters import Refused, suggestion
@@ -25,9 +26,27 @@ class Notebook:
     def name(self) -> str:
         return self.path.stem
 
+    @property
+    def study(self) -> str:
+        """The name that it gives to `Study`, or else its file's."""
+        code = "\n".join(source for source, _ in self.cells)
+        found = re.search(r"""^[^#\n]*\bStudy\(\s*(?:name\s*=\s*)?["']([\w.-]+)["']""", code, re.M)
+        return found[1] if found else self.name
+
+    def import_paths(self) -> list[str]:
+        """Where a user's notebook finds modules: beside itself, and in the current folder."""
+        if self.path in built_in().values():
+            return []
+        return list(dict.fromkeys(map(str, (self.path.parent, Path.cwd()))))
+
 
 def built_in() -> dict[str, Path]:
     return {path.stem: path for path in sorted(WORKBOOK.glob("notebooks/*.ipynb"))}
+
+
+def run_argument(study: str) -> str:
+    """What `labkit run` takes for it, if its notebook is named after it."""
+    return study if study in built_in() else f"{study}.ipynb"
 
 
 def find_runs(folder: Path) -> list[Path]:
@@ -55,10 +74,9 @@ def runs_in(folders: Sequence[str]) -> list[Path]:
 
 def notebook_of(folder: Path, own: Sequence[Notebook] = ()) -> Notebook:
     """For a run. Never by a path in it: a run folder does not choose what is executed."""
-    read_rows(folder, record := read_record(folder))  # a damaged run starts nothing
-    study = record["study"]
+    study = check_run(folder)["study"]  # a damaged run starts nothing
     for notebook in own:
-        if notebook.name == study:
+        if notebook.study == study:
             return notebook
     if study not in built_in():
         raise Refused(f"{folder} is a run of {study}, which is not built in; pass --notebook")

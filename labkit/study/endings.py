@@ -8,6 +8,8 @@ from pathlib import Path
 from ..results import writer
 from ..results.reader import read_record
 
+TO_RESUME = "; to resume"
+
 
 class Ended(Exception):
     """The notebook did not run to its end. `status` is the exit status to pass on."""
@@ -24,5 +26,5 @@ def how_to_resume(folder: Path, state: str) -> str:
             with writer.locked(folder):
                 point = writer.mark(folder, state).get("point")
             where = f" at {writer.describe(point)}" if point else ""
-            return f"{where}; to resume, run again with --out {folder.parent} and no --overwrite"
+            return f"{where}{TO_RESUME}, run again with --out {folder.parent} and no --overwrite"
     return ""

@@ -28,7 +28,9 @@ from .provenance import PACKAGE
 # The folder that holds labkit goes last on the path: a fallback that shadows nothing.
 _START_KERNEL = (
     "import sys; sys.path[:] = [*filter(None, sys.path), sys.argv.pop(1)];"
-    "from ipykernel.kernelapp import launch_new_instance; launch_new_instance()"
+    "import json; from ipykernel.kernelapp import launch_new_instance;"
+    "from labkit.study.shell import add_import_paths;"
+    "add_import_paths(json.loads(sys.argv.pop(1))); launch_new_instance()"
 )
 
 
@@ -42,7 +44,8 @@ def execute(notebook: Notebook, parameters: Mapping[str, Any], out: Path) -> Non
         source, result = Path(scratch, "in.ipynb"), Path(scratch, "out.ipynb")
         source.write_text(notebook.path.read_text("utf-8-sig"), "utf-8")
         try:
-            _run(source, result, {**parameters, "out": str(out)}, out / notebook.name)
+            given = {**parameters, "out": str(out)}
+            _run(source, result, given, out / notebook.name, notebook.import_paths())
         except papermill.PapermillExecutionError as error:
             if error.ename == "Refused":
                 raise Refused(error.evalue) from None
@@ -52,7 +55,9 @@ def execute(notebook: Notebook, parameters: Mapping[str, Any], out: Path) -> Non
         _keep(result, executed)
 
 
-def _run(source: Path, result: Path, parameters: dict[str, Any], folder: Path) -> None:
+def _run(
+    source: Path, result: Path, parameters: dict[str, Any], folder: Path, imports: list[str]
+) -> None:
     kernels: list[AsyncKernelManager] = []
     signals: list[int] = []
 
@@ -67,7 +72,7 @@ def _run(source: Path, result: Path, parameters: dict[str, Any], folder: Path) -
 
         @property
         def kernel_spec(self) -> KernelSpec:
-            start = [sys.executable, "-c", _START_KERNEL, str(PACKAGE.parent)]
+            start = [sys.executable, "-c", _START_KERNEL, str(PACKAGE.parent), json.dumps(imports)]
             start.append("--log-level=CRITICAL")  # or a normal shutdown may be logged as Ctrl-C
             return KernelSpec(argv=[*start, "-f", "{connection_file}"], language="python")
 

@@ -10,7 +10,7 @@ import platform
 import subprocess
 import types
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -38,8 +38,8 @@ def code_hash() -> str:
     return digest.hexdigest()[:16]
 
 
-def function_hash(function: Callable[..., Any]) -> str:
-    """Of a notebook's function, and of the notebook's other functions that it calls."""
+def function_hash(function: Callable[..., Any], more: Iterable[str] = ()) -> str:
+    """Of a function, of the others in its notebook or module that it calls, and of `more`."""
     sources: dict[types.FunctionType, str] = {}
     pending = [inspect.unwrap(getattr(function, "func", function))]
     while pending:
@@ -53,7 +53,7 @@ def function_hash(function: Callable[..., Any]) -> str:
         used = (current.__globals__.get(name) for name in _names(current.__code__))
         inner = (inspect.unwrap(value) for value in used if callable(value))
         pending += [f for f in inner if getattr(f, "__globals__", None) is current.__globals__]
-    return hashlib.sha256("\n".join(sorted(sources.values())).encode()).hexdigest()[:16]
+    return hashlib.sha256("\n".join([*sorted(sources.values()), *more]).encode()).hexdigest()[:16]
 
 
 def file_hash(path: Path) -> str:

@@ -16,6 +16,7 @@ from typing import Any
 
 import pandas as pd
 import torch
+from IPython.core.getipython import get_ipython
 from IPython.display import Image, Markdown, display
 from matplotlib.figure import Figure
 
@@ -27,11 +28,13 @@ from ..report.figures import render_figure
 from ..report.numbers import render_macros, shown_numbers
 from ..report.tables import markdown_text, render_table
 from ..results import Run, read_run, writer
-from ..results.reader import read_record
+from ..results.exports import write_exports
+from ..results.reader import check_run, read_record
 from ..results.rows import ARTIFACTS, COLUMNS, FAULTS
 from ..results.writer import describe
-from . import context, provenance
+from . import context, own_modules, provenance
 from .cells import check_injected
+from .notebook_code import sweep_sources
 from .parameters import Param, Refused, common_parameters, resolve
 
 _LOADED_CODE = provenance.code_hash()
@@ -63,6 +66,8 @@ class Study:
     ) -> None:
         declared = {**common_parameters(suites), **parameters}
         check_injected(namespace.get("In", ()), declared)
+        if shell := get_ipython():  # after each cell, so that a later edit to an import shows
+            shell.events.register("post_execute", own_modules.note_loaded)
         self.name = name
         self._namespace = namespace
         self._typed = {key: copy.deepcopy(namespace.get(key)) for key in declared}
@@ -133,7 +138,7 @@ class Study:
             self._holding(),
             torch.cuda.device(self.device) if on_gpu else contextlib.nullcontext(),
         ):
-            code = provenance.function_hash(measure)
+            code = self._code_hash(measure)
             if context.replica:
                 about = {"suite": suite, "points": points, "code_hash": code, "compared": compared}
                 return context.replica.sweep(about, seeded)
@@ -152,9 +157,9 @@ class Study:
             return read_run(self.folder)
 
     def artifact(self, name: str) -> Path:
-        """Where a point keeps a file that is not a number, such as a trace."""
-        (self.folder / ARTIFACTS).mkdir(exist_ok=True)
-        return self.folder / ARTIFACTS / name
+        """Where a point keeps a file or folder that is not a number, such as a trace."""
+        (path := self.folder / ARTIFACTS / name).parent.mkdir(parents=True, exist_ok=True)
+        return path
 
     def save_figure(self, name: str, figure: Figure) -> None:
         """Write `<name>.pdf` and `<name>.png`, and show the figure."""
@@ -222,6 +227,12 @@ class Study:
                 f"{len(faults)} rows are wrong or failed: {'; '.join(_reasons(faults))}"
             )
 
+    def _code_hash(self, measure: Measure) -> str:
+        selves = [name for name, value in self._namespace.items() if value is self]
+        sources = sweep_sources(self._namespace, {*self._typed, *selves})
+        modules = own_modules.imported_hashes(sources)
+        return provenance.function_hash(measure, [*sources, json.dumps(modules)])
+
     def _recorded_values(self, values: dict[str, Any]) -> dict[str, Any]:
         record = read_record(values["recorded"])
         if record["study"] != self.name:
@@ -249,7 +260,7 @@ class Study:
     def _open(self) -> None:
         values = vars(self.parameters)
         if not self.measuring:
-            read_run(values["recorded"])  # refuse a damaged run before touching anything
+            check_run(values["recorded"])  # refuse a damaged run before touching anything
             writer.copy_run(values["recorded"], self.folder, values["overwrite"])
             return
         kept = {key: value for key, value in values.items() if key not in _CONTROLS}
@@ -287,7 +298,7 @@ class Study:
 
     def _export(self, name: str, files: Mapping[str, bytes | str]) -> None:
         with self._holding():
-            writer.write_exports(self.folder, {f"{name}.{k}": v for k, v in files.items()})
+            write_exports(self.folder, {f"{name}.{k}": v for k, v in files.items()})
 
 
 def _plain(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -15,7 +16,7 @@ from ..report.explorer import Explorer
 from ..report.point_form import Order
 from ..report.view import parameter_words
 from ..results.rows import RECORD
-from ..study.catalog import built_in
+from ..study.catalog import built_in, run_argument
 from ..study.provenance import CHECKOUT, PACKAGE, WORKBOOK, home, new_out
 
 
@@ -41,10 +42,16 @@ def explorer(
         words += parameter_words(order.run.record) if order.like_run else ["--preset", order.preset]
         return _measure([_notebook(study), order.suite, *words], tell, stop)
 
+    def named(shown: str) -> str:
+        with contextlib.suppress(ValueError):
+            if shown == study:
+                return _notebook(study)
+        return run_argument(shown)
+
     # The full preset's models are for a GPU.
     preset = None if shutil.which("nvidia-smi") else "quick"
     exports = home() / "runs" / "exports"
-    return Explorer(runs, measure, exports, metric, suite, where, preset)
+    return Explorer(runs, measure, exports, metric, suite, where, preset, named)
 
 
 def _notebook(study: str) -> str:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from ..report.tables import significant
-from ..results import read_run
-from ..results.rows import FAULTS, SOURCE
+from ..results import read_run, writer
+from ..results.rows import FAULTS
 from ..study.catalog import Notebook
-from ..study.endings import Ended
-from ..study.parameters import Param, Refused, suggestion
+from ..study.endings import TO_RESUME, Ended
+from ..study.parameters import Param, Refused, common_parameters, suggestion
 from ..study.spread.coordinator import Points, execute_spread
 from ..study.spread.process import OneWorker
 
@@ -22,13 +23,18 @@ def measure_one(
 ) -> None:  # fmt: skip
     """Prints the rows, and then the run's folder. Suites that this one needs run in full first."""
     # A model or a workload must be among the study's before it can be a point.
-    named = {f"{k}s": v for k, v in typed.items() if v[:1].isalpha()}
-    given = {k: v for k, v in named.items() if k in notebook.parameters} | dict(parameters)
+    own = set(notebook.parameters) - set(common := common_parameters([]))
+    named = {name: v for k, v in typed.items() if v[:1].isalpha() for name in own & {k, f"{k}s"}}
+    given = {**parameters, **named, "suites": suite}
 
     def choose(present: str, points: Points) -> Points | None:
         return [_point(points, typed)] if present.lower() == suite.lower() else None
 
-    folder = execute_spread(notebook, given | {"suites": suite}, out, OneWorker(), choose)
+    def measure(into: Path) -> Path:
+        return execute_spread(notebook, given, into, OneWorker(), choose)
+
+    overwrite = common["overwrite"]._resolve("overwrite", given.get("overwrite"), "quick")
+    folder = _replacing(out, measure) if overwrite else measure(out)
     rows = read_run(folder).results
     rows = rows[rows["suite"].str.lower() == suite.lower()]
     for row in rows.itertuples():
@@ -39,15 +45,37 @@ def measure_one(
         raise Ended(f"{faults['status'].iloc[0]}: {faults['note'].iloc[0]}")
 
 
+def _replacing(out: Path, measure: Callable[[Path], Path]) -> Path:
+    """What is there stays until the point is measured, so that a mistyped one erases nothing."""
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            measured = measure(Path(scratch))
+        except Ended as ended:
+            raise Ended(str(ended).partition(TO_RESUME)[0], ended.status) from None
+        with writer.locked(folder := out / measured.name):
+            writer.copy_run(measured, folder, overwrite=True)
+    return folder
+
+
 def _point(points: Points, typed: Mapping[str, str]) -> dict[str, Any]:
     point = dict(points[0])
     for name, text in typed.items():
         if name not in point:
             raise Refused(f"the suite has no column {name}; {suggestion(name, point)}")
         values = [other[name] for other in points]
-        if name == SOURCE and text not in values:
-            raise Refused(f"{SOURCE} says what runs, and here that is {values[0]}; leave it out")
+        if isinstance(values[0], str):
+            point[name] = _among(name, text, list(dict.fromkeys(values)))
+            continue
         kind = float if any(isinstance(x, float) for x in values) else type(values[0])
-        least = None if kind is str or min(values) > 0 else -float("inf")
+        least = None if min(values) > 0 else -float("inf")
         point[name] = Param(kind, minimum=least)._resolve(name, text, "quick")
     return point
+
+
+def _among(name: str, text: str, values: list[str]) -> str:
+    """Text may only label what the study runs, so another would give a row a false name."""
+    if found := [x for x in values if x == text] or [
+        x for x in values if x.lower() == text.lower()
+    ]:
+        return found[0]
+    raise Refused(f"{name} says what runs, and here that is {' or '.join(values)}; not {text}")

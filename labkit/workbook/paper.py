@@ -7,16 +7,15 @@ import multiprocessing
 import os
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from ..report.numbers import macro_name, render_macros
 from ..report.specimen import render_specimen
-from ..results import writer
-from ..results.files import replace_file
-from ..results.reader import read_record
-from ..results.rows import RECORD, RESULTS
+from ..results.exports import EXPORTS, check_exports, exports, write_exports
+from ..results.reader import has_chosen_points, read_record, read_rows
+from ..results.rows import FAULTS, RECORD, RESULTS
 from ..study import context
 from ..study.catalog import Notebook, notebook_of
 from ..study.shell import run_cells
@@ -24,13 +23,19 @@ from ..study.shell import run_cells
 Files = dict[str, bytes]
 
 
-def write_paper(runs: Sequence[Path], out: Path, own: Sequence[Notebook]) -> int:
+def write_paper(
+    runs: Sequence[Path], out: Path, own: Sequence[Notebook], allow_incomplete: bool = False
+) -> int:
     """Returns the exit status. Unless every run can be drawn, nothing is written."""
-    notebooks = {run: notebook_of(run, own) for run in runs}
-    names = _names(runs)
-    if taken := [name for name in names.values() if (out / name / RECORD).exists()]:
-        raise ValueError(f"{out / taken[0]} is a run's own folder; choose another --out")
-    out.mkdir(parents=True, exist_ok=True)
+    notebooks, names = _notebooks(runs, own), _names(runs)
+    for folder in (out, *(out / name for name in names.values())):
+        if (folder / RECORD).exists():
+            raise ValueError(f"{folder} is a run's own folder; choose another --out")
+    lacks = {run: lack for run in runs if (lack := _lack(run))}
+    for run, lack in lacks.items():
+        if not allow_incomplete:
+            raise ValueError(f"{run} {lack}; to draw it as it is, pass --allow-incomplete")
+        print(f"labkit: {run} {lack}", file=sys.stderr)
     longest_first = sorted(runs, key=lambda run: -sum(f.stat().st_size for f in run.glob(RESULTS)))
     drawn: dict[Path, Files] = {}
     with _pool(len(runs)) as pool:
@@ -43,24 +48,57 @@ def write_paper(runs: Sequence[Path], out: Path, own: Sequence[Notebook]) -> int
                 return 2 if refused else 1
             drawn[run] = result
             print(f"Drew {run}", file=sys.stderr)
-    numbers = {names[run]: json.loads(drawn[run].get("numbers.json", "{}")) for run in runs}
-    macros = render_macros(numbers)
-    for run, files in drawn.items():
-        kept = {name: content for name, content in files.items() if Path(name).stem != "numbers"}
-        _replace_exports(out / names[run], kept)
-    replace_file(out / "numbers.tex", macros)
-    replace_file(out / "specimen.tex", render_specimen({names[r]: drawn[r] for r in runs}, numbers))
+    remarks = "".join(f"% The run of {names[run]} {lack}.\n" for run, lack in lacks.items())
+    _write(out, {names[run]: drawn[run] for run in runs}, remarks)
     print(out)
     return 0
 
 
-def _replace_exports(folder: Path, files: Files) -> None:
-    """What is stale goes last, so that a full disk leaves the paper every file that it had."""
-    folder.mkdir(exist_ok=True)
-    writer.write_exports(folder, files)
-    for name in set(writer.exports(folder)) - set(files):
-        (folder / name).unlink()
-    writer.write_exports(folder, {})
+def _write(out: Path, drawn: Mapping[str, Files], remarks: str) -> None:
+    numbers = {name: json.loads(files.get("numbers.json", "{}")) for name, files in drawn.items()}
+    folders = {
+        out / name: {k: v for k, v in files.items() if Path(k).stem != "numbers"}
+        for name, files in drawn.items()
+    }
+    folders[out] = {
+        "numbers.tex": (remarks + render_macros(numbers)).encode(),
+        "specimen.tex": render_specimen(drawn, numbers).encode(),
+    }
+    for folder, files in folders.items():
+        check_exports(folder, files)
+    for folder, files in folders.items():
+        # What is stale goes last, so that a full disk leaves the paper every file that it had.
+        folder.mkdir(parents=True, exist_ok=True)
+        write_exports(folder, files)
+        for name in set(exports(folder)) - set(files):
+            (folder / name).unlink()
+        write_exports(folder, {})
+    for folder in sorted(path.parent for path in out.glob(f"*/{EXPORTS}")):
+        if folder not in folders and not (folder / RECORD).exists():
+            print(
+                f"labkit: {folder} is of a run not named now, so it has no macros", file=sys.stderr
+            )
+
+
+def _notebooks(runs: Sequence[Path], own: Sequence[Notebook]) -> dict[Path, Notebook]:
+    found = {run: notebook_of(run, own) for run in runs}
+    for notebook in own:
+        if notebook not in found.values():
+            taken = any(other.study == notebook.study for other in found.values())
+            cause = "which another --notebook draws" if taken else "of which no run is named"
+            raise ValueError(f"{notebook.path} is the study {notebook.study}, {cause}")
+    return found
+
+
+def _lack(run: Path) -> str | None:
+    """Why a paper's numbers should not come from this run."""
+    record = read_record(run)
+    if has_chosen_points(record):
+        return "holds only the points given to labkit measure"
+    if not record["finished"]:
+        return "is unfinished"
+    faulty = any(row["status"] in FAULTS for row in read_rows(run, record)[1])
+    return "has rows that are wrong or failed" if faulty else None
 
 
 def _names(runs: Sequence[Path]) -> dict[Path, str]:
@@ -90,9 +128,10 @@ def _draw(notebook: Notebook, run: Path) -> Files | tuple[bool, str]:
     context.figure_formats, context.quiet = ("pdf", "svg", "png"), True
     with tempfile.TemporaryDirectory() as scratch:
         try:
-            run_cells(notebook.cells, {"recorded": str(run), "out": scratch})
+            given = {"recorded": str(run), "out": scratch}
+            run_cells(notebook.cells, given, notebook.import_paths())
         except Exception as error:
             refused = type(error).__name__ == "Refused"
             return refused, str(error) if refused else f"{type(error).__name__}: {error}"
         folder = Path(scratch, read_record(run)["study"])
-        return {name: (folder / name).read_bytes() for name in writer.exports(folder)}
+        return {name: (folder / name).read_bytes() for name in exports(folder)}

@@ -4,11 +4,11 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from run_support import RECORD, write
+from run_support import RECORD, contents, write
 
 from labkit.cli import main
 from labkit.report.comparison import compare_folders
-from labkit.results import Row
+from labkit.results import Row, writer
 
 
 def near(value, metric="latency", unit="us", spread=0.01, variant="a", **more):
@@ -43,6 +43,9 @@ def absent(status, variant="a", metric="latency"):
         (Row("a", "latency", 100, "us"), Row("a", "latency", 200, "us"), "no interval"),
         (near(100), absent("wrong"), "broke"),
         (near(100), absent("out_of_memory"), "broke"),
+        (near(100), absent("unsupported"), "broke"),
+        (near(2, "speedup_over_sdpa", "x"), near(1, "speedup_over_sdpa", "x"), "worse"),
+        (near(2, "test_loss", "nats"), near(3, "test_loss", "nats"), "worse"),
         (absent("failed"), absent("failed"), "same"),
     ],
 )
@@ -90,3 +93,24 @@ def test_runs_with_nothing_in_common_do_not_pass(tmp_path):
         compare_folders(*pair(tmp_path / "x", [near(1)], [near(1, variant="b")]), 3)
     with pytest.raises(ValueError, match="no study is in both"):
         compare_folders(*pair(tmp_path / "y", [near(1)], [near(1)], study="other"), 3)
+
+
+def test_the_gate_does_not_pass_what_it_could_not_judge(tmp_path, capsys):
+    old, new = ([near(1), Row("a", "energy", joules, "J")] for joules in (1, 2))
+    (a,), (b,) = pair(tmp_path, old, new)
+    command = ["compare", str(a), str(b), "--fail-on-regression"]
+    assert main(command) == 0
+    assert "energy: B/A is 2.000" in capsys.readouterr().out
+    assert main([*command, "--metric", "energy"]) == 2
+    assert "no row has an interval" in capsys.readouterr().err
+    writer.mark(b, "interrupted")
+    assert main(command) == 2
+    assert f"{b} is unfinished" in capsys.readouterr().err
+
+
+def test_out_replaces_only_a_comparison(tmp_path):
+    (a,), (b,) = pair(tmp_path, [near(1)], [near(1)])
+    command, before = ["compare", str(a), str(b), "--out"], contents(tmp_path)
+    assert main([*command, str(a / "results.csv")]) == main([*command, str(a)]) == 2
+    assert contents(tmp_path) == before
+    assert [main([*command, str(tmp_path / "all.csv")]) for _ in range(2)] == [0, 0]

@@ -14,6 +14,7 @@ from labkit.cli import main
 from labkit.report.explorer import EVERY, Explorer
 from labkit.report.view import View
 from labkit.results import Row, read_run
+from labkit.results.rows import CHOSEN
 
 ODD = "-$x$ 'b' <i>"
 
@@ -136,4 +137,21 @@ def test_a_narrow_logarithmic_axis_can_be_read(folder):
 
 def test_an_export_never_lands_in_a_run(folder):
     with pytest.raises(ValueError, match="a run's own folder"):
-        View(read_run(folder), "latency").export(folder)
+        View(read_run(folder), "latency").export(folder, "toy")
+
+
+def test_an_export_replaces_no_file_of_a_users(folder, tmp_path, capsys):
+    (out := tmp_path / "paper").mkdir()
+    (out / "table.tex").write_text("mine")
+    assert main(["plot", str(folder), "--metric=latency", f"--out={out}"]) == 2
+    assert "table.tex exists, and labkit did not write it" in capsys.readouterr().err
+    assert contents(out) == {"table.tex": b"mine"}
+
+
+def test_an_export_of_chosen_points_says_how_to_measure_those(tmp_path):
+    for size in (7, 9):
+        write(tmp_path / "run", [{"size": size}], record=RECORD | {"files": CHOSEN})
+    assert main(["plot", str(tmp_path / "run"), "--metric=latency", f"--out={tmp_path}"]) == 0
+    assert (tmp_path / "commands.txt").read_text().splitlines()[-2:] == [
+        f"labkit measure toy.ipynb main size={size} --preset smoke" for size in (7, 9)
+    ]

@@ -10,7 +10,7 @@ from support import ROOT
 from labkit.cli import main
 from labkit.report.page import write_page
 from labkit.report.tables import markdown_text, render_table
-from labkit.results import writer
+from labkit.results.exports import write_exports
 
 HOSTILE = r"<script>alert(1)</script> &amp; | \| *a* $b$ [c](d) <img src=x>"
 
@@ -48,7 +48,7 @@ def test_text_stays_text(tmp_path_factory, text):
     write(folder, record=RECORD | {"device": text})
     table = render_table(pd.DataFrame({text: [text]}), text)["md"]
     findings = f"# Title\n\nx {markdown_text(text)}\n"
-    writer.write_exports(folder, {"table.md": table, "findings.md": findings})
+    write_exports(folder, {"table.md": table, "findings.md": findings})
     page = Page(write_page([folder], folder / "r.html"))
     assert page.texts.count(text) == 3  # the header, the cell and the device
     assert {f" {text}", f"x {text}"} <= set(page.texts)

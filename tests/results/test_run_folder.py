@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from run_support import POINTS, RECORD, contents, rows_of, write
 
 from labkit.results import Row, read_run, writer
+from labkit.results.exports import write_exports
 
 
 def test_the_columns_are_the_published_ones(tmp_path):
@@ -87,7 +88,7 @@ def test_a_failed_point_is_measured_again_and_an_unsupported_one_is_not(tmp_path
 
 def test_another_run_is_refused_untouched_and_overwriting_spares_the_users_files(tmp_path):
     write(tmp_path)
-    writer.write_exports(tmp_path, {"old.png": b"stale"})
+    write_exports(tmp_path, {"old.png": b"stale"})
     (tmp_path / "notes.txt").write_text("mine")
     before, other = contents(tmp_path), RECORD | {"parameters": {"n": 2}}
     with pytest.raises(ValueError, match=r"n was 1, and is now 2.*overwrite"):
@@ -205,3 +206,20 @@ def test_the_folder_above_a_run_points_to_it(tmp_path):
 def test_a_row_has_a_number_or_a_reason(fields):
     with pytest.raises(ValueError, match="note"):
         Row("a", "latency", **fields)
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("samples.jsonl.gz", lambda content: content[:-9]),
+        ("samples.jsonl.gz", lambda content: content[:12] + b"\xff" * 9 + content[21:]),
+        ("results.csv", lambda content: content.replace(b"main", b'"' + b"x" * 2**18, 1)),
+    ],
+)
+def test_damage_to_either_data_file_is_named_before_a_run_resumes(tmp_path, name, damage):
+    write(tmp_path)
+    (tmp_path / name).write_bytes(damage((tmp_path / name).read_bytes()))
+    before = contents(tmp_path)
+    with pytest.raises(ValueError, match=name):
+        write(tmp_path, [*POINTS, {"size": 4}])
+    assert contents(tmp_path) == before

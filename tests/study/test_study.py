@@ -108,10 +108,12 @@ def test_a_figure_never_lands_beside_another_runs_data(tmp_path):
 def test_a_recorded_run_is_copied_not_measured_and_keeps_its_parameters(tmp_path):
     source = start(tmp_path / "a", n=5)
     source.sweep("main", POINTS, draw)
+    source.artifact("traces/1.json").write_text("{}")
     study = start(tmp_path / "b", recorded=source.folder)
     study.sweep("extra", POINTS, draw)
     assert study.parameters.n == 5
     assert study.read().results.equals(source.read().results)
+    assert study.artifact("traces/1.json").read_text() == "{}"
     with pytest.raises(Refused, match="n was 5 in the recorded run"):
         start(tmp_path / "c", recorded=source.folder, n=6)
 

@@ -113,7 +113,7 @@ def test_a_newer_or_damaged_run_is_refused_by_name_and_left_untouched(
     assert contents(tmp_path) == before
 
 
-def test_a_point_cannot_claim_another_source(tmp_path, capfd):
+def test_a_point_cannot_claim_another_source_and_a_refused_one_erases_nothing(tmp_path, capfd):
     names = "\n".join(f"{name} = None" for name in common_parameters([]))
     code = (
         "from labkit.results import Row\nfrom labkit.study import Study\n"
@@ -121,8 +121,13 @@ def test_a_point_cannot_claim_another_source(tmp_path, capfd):
         "study.sweep('main', [{'source': 'random', 'k': 1}], lambda source, k: [Row('a', 'k', k)])"
     )
     command = ["measure", str(write_notebook(tmp_path / "toy.ipynb", names, code)), "main", "k=3"]
-    assert main([*command, "source=real", "--out", str(tmp_path / "a")]) == 2
+    write(earlier := tmp_path / "a" / "toy")
+    before, command = contents(earlier), [*command, "--out", str(tmp_path / "a"), "--overwrite"]
+    assert main([*command, "source=real"]) == 2
     assert "here that is random" in capfd.readouterr().err
+    assert contents(earlier) == before
+    assert main([*command, "source=Random"]) == 0
+    assert read_run(earlier).results[["source", "value"]].values.tolist() == [["random", 3]]
     write(tmp_path / "run", [{"source": "real", "k": 1}])
     explorer = exploring.explorer("toy", tmp_path / "run", tmp_path / "none", None, None, {})
     assert list(explorer.form.fields) == ["k"]

@@ -7,12 +7,14 @@ import subprocess
 from xml.etree import ElementTree
 
 import pytest
-from run_support import RECORD, contents, write
-from support import ROOT, python
+from run_support import RECORD, contents, rows_of, write
+from support import ROOT, python, write_notebook
 
 from labkit.cli import main
 from labkit.report import COLUMN_IN, PAGE_IN
 from labkit.report.numbers import macro_name
+from labkit.results import Row, writer
+from labkit.results.rows import CHOSEN
 from labkit.study.catalog import built_in
 
 RECORDED = ROOT / "figures" / "h100"
@@ -76,3 +78,48 @@ def test_a_run_never_chooses_the_code_that_draws_it(tmp_path, capsys):
     assert main(["paper", str(tmp_path / "run"), "--out", str(tmp_path / "out")]) == 2
     assert "pass --notebook" in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+@pytest.fixture
+def drawing(tmp_path):
+    """The command for a run in `run`, with a notebook that is not named after its study."""
+    (tmp_path / "helper.py").write_text("SPEEDUP = 2")
+    code = (
+        "from helper import SPEEDUP\nfrom labkit.study import Study\n"
+        "study = Study('toy', globals(), suites=['main'], parameters={})\n"
+        "study.save_numbers({'speedup': SPEEDUP})"
+    )
+    notebook = write_notebook(tmp_path / "copy.ipynb", "out = recorded = None", code)
+    return ["paper", str(tmp_path / "run"), f"--notebook={notebook}", f"--out={tmp_path / 'out'}"]
+
+
+@pytest.mark.parametrize("lack", ["is unfinished", "wrong or failed", "labkit measure"])
+def test_an_incomplete_run_is_not_published_unasked(tmp_path, capsys, drawing, lack):
+    def wrong(_):
+        return [Row("a", "latency", status="wrong", note="off")]
+
+    record = RECORD | {"files": CHOSEN if "measure" in lack else {}}
+    write(tmp_path / "run", measure=wrong if "wrong" in lack else rows_of, record=record)
+    if "unfinished" in lack:
+        writer.mark(tmp_path / "run", "interrupted")
+    assert main(drawing) == 2
+    assert lack in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+def test_a_paper_replaces_no_file_of_a_users_and_says_what_it_lacks(tmp_path, capsys, drawing):
+    write(tmp_path / "run")
+    writer.mark(tmp_path / "run", "interrupted")
+    (out := tmp_path / "out").mkdir()
+    (out / "numbers.tex").write_text("mine")
+    assert main([*drawing, "--allow-incomplete"]) == 2
+    assert "labkit did not write it" in capsys.readouterr().err
+    assert contents(out) == {"numbers.tex": b"mine"}
+    (out / "numbers.tex").unlink()
+    assert main([*drawing, "--allow-incomplete"]) == 0
+    lines = (out / "numbers.tex").read_text().splitlines()
+    assert lines == ["% The run of toy is unfinished.", r"\newcommand{\ToySpeedup}{2}"]
+
+
+def test_a_notebook_that_would_draw_nothing_is_refused(capsys, drawing):
+    assert main([drawing[0], str(RECORDED / "roofline"), *drawing[2:]]) == 2
+    assert "is the study toy, of which no run is named" in capsys.readouterr().err

@@ -16,7 +16,9 @@ from typing import Any
 
 from ...bench.progress import Progress, say
 from ...results import Row, writer
-from ...results.rows import RECORD, RESULTS, SAMPLES
+from ...results.exports import write_exports
+from ...results.reader import artifact_names
+from ...results.rows import CHOSEN, RECORD, RESULTS, SAMPLES
 from ..catalog import Notebook
 from ..endings import Ended, how_to_resume
 from ..parameters import Refused
@@ -37,6 +39,7 @@ def execute_spread(
     """
     job: Message = {"id": uuid.uuid4().hex, "cells": notebook.cells, "parameters": {**parameters}}
     job |= {"cwd": os.getcwd(), "environment": workers.environment}
+    job |= {"import_paths": notebook.import_paths()}
     run = _Run(Team(workers, job), notebook.name, out)
     try:
         with _interruptible(), contextlib.ExitStack() as held:
@@ -86,13 +89,13 @@ class _Run:
                 self._team.send(asked := idle[0], self._arrival(stop))
 
     def _arrival(self, stop: int) -> Message:
-        names = [RECORD, RESULTS, SAMPLES, *parcels.artifacts(self.folder)]
+        names = [RECORD, RESULTS, SAMPLES, *artifact_names(self.folder)]
         return {"stop": stop, "folder": parcels.pack(self.folder, names)}
 
     def _open(self, reply: Message, held: contextlib.ExitStack, partial: bool) -> None:
         record = reply["record"]
         if partial:  # so that no full run resumes on top of it
-            record = record | {"files": record["files"] | {"points": "chosen"}}
+            record = record | {"files": record["files"] | CHOSEN}
         self.folder = self.folder.with_name(record["study"])
         self._seconds = reply["max_seconds"] or self._seconds
         held.enter_context(writer.locked(self.folder))
@@ -138,10 +141,10 @@ class _Run:
                             parcels.unpack(self.folder, reply.get("artifacts", {}))
                             saver.add(owned[member].popleft(), rows, member.opening["device_id"])
                             progress.advance()
-                    elif reply["kind"] == "sweep" and reply["suite"] == sweep["suite"]:
+                    elif all(reply.get(name) == sweep[name] for name in ("suite", "code_hash")):
                         member.stop = stop
                     elif reply["kind"] != "lost":
-                        self._team.leave_out(member, reply.get("message", "its sweeps differ"))
+                        self._team.leave_out(member, reply.get("message", "its code differs"))
                     if member in owned and (reply["kind"] != "rows" or not owned[member]):
                         pending.extendleft(filter(None, [owned.pop(member)]))
         saver.sort()
@@ -156,7 +159,7 @@ class _Run:
         failed = bool(error) or reply["kind"] == "died"
         if opened:
             parcels.unpack(self.folder, reply.get("artifacts", {}))
-            writer.write_exports(self.folder, parcels.contents(reply.get("exports", {})))
+            write_exports(self.folder, parcels.contents(reply.get("exports", {})))
             record = writer.mark(self.folder, "failed" if failed else "finished")
             say(f"Wrote {self.folder}")
             if record["state"] == "stopped":

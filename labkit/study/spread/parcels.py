@@ -7,13 +7,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from ...results.files import replace_file
-from ...results.rows import ARTIFACTS
 
 Parcel = dict[str, str]  # base64, by the path within the folder
-
-
-def artifacts(folder: Path) -> list[str]:
-    return [f"{ARTIFACTS}/{path.name}" for path in folder.glob(f"{ARTIFACTS}/*") if path.is_file()]
 
 
 def pack(folder: Path, names: Iterable[str]) -> Parcel:
@@ -26,6 +21,8 @@ def contents(parcel: Mapping[str, str]) -> dict[str, bytes]:
 
 def unpack(folder: Path, parcel: Mapping[str, str]) -> None:
     for name, content in contents(parcel).items():
-        path = folder / ARTIFACTS / Path(name).name if "/" in name else folder / Path(name).name
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise ValueError(f"{name} is not a path within a run's folder")
+        path = folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
         replace_file(path, content)

@@ -23,7 +23,8 @@ import torch
 from filelock import FileLock
 
 from ...bench.sweep import Measure, measure_point
-from ...results import writer
+from ...results.exports import exports
+from ...results.reader import artifact_names
 from .. import context
 from ..shell import run_cells
 from . import parcels
@@ -43,12 +44,12 @@ class Replica:
     def run(self, job: Message, scratch: str) -> None:
         self._request = self._receive()
         try:
-            run_cells(job["cells"], job["parameters"] | {"out": scratch})
+            run_cells(job["cells"], job["parameters"] | {"out": scratch}, job["import_paths"])
             ending = {}
         except Exception as error:
             ending = {"error": type(error).__name__, "message": str(error)}
-        exports = parcels.pack(self._folder, writer.exports(self._folder)) if self._folder else {}
-        self._reply({"kind": "end", "exports": exports, **ending})
+        drawn = parcels.pack(self._folder, exports(self._folder)) if self._folder else {}
+        self._reply({"kind": "end", "exports": drawn, **ending})
 
     def open(self, folder: Path, device: torch.device, opening: Message) -> None:
         self._folder, self._opening = folder, opening | _identity(device)
@@ -84,7 +85,7 @@ class Replica:
     def _new_artifacts(self) -> parcels.Parcel:
         if self._folder is None:
             return {}
-        found = {name: (self._folder / name).stat() for name in parcels.artifacts(self._folder)}
+        found = {name: (self._folder / name).stat() for name in artifact_names(self._folder)}
         before, self._stamps = (
             self._stamps,
             {k: (v.st_mtime_ns, v.st_size) for k, v in found.items()},
