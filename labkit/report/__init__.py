@@ -2,8 +2,9 @@
 
 from .ablation import ablation_figures
 from .charts import draw_bars, draw_points, legend, new_figure, no_data
+from .latex import Latex
 from .selection import point_labels, select
-from .tables import Latex, significant
+from .tables import significant
 from .theme import COLUMN_IN, PAGE_IN, style_of
 
 __all__ = [

@@ -8,7 +8,8 @@ from typing import Any
 
 import pandas as pd
 
-from .tables import latex_text, significant
+from .latex import latex_text
+from .tables import significant
 
 _DIGITS = ("Zero", "One", "Two", "Three", "Four", "Five", "Six", "Seven", "Eight", "Nine")
 

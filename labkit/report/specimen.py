@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from .latex import latex_text
 from .numbers import macro_name
-from .tables import latex_text
 
 _OPENING = r"""\documentclass{article}
 \usepackage[textwidth=6.9in,textheight=9.8in]{geometry}

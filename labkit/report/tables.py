@@ -10,31 +10,10 @@ from typing import Any
 import pandas as pd
 
 from ..results.files import csv_text
+from .latex import Latex, latex_text
 
 _MISSING = "–"
 _PAGE_CHARACTERS = 115  # across two columns, in the tables' size of type
-_LATEX = {c: "\\" + c for c in "_%&#${}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "[": "{[}",  # after a line end, TeX would read [ and * as arguments
-    "]": "{]}",
-    "*": "{*}",
-    "×": r"$\times$",
-    "µ": r"$\mu$",
-    "°": r"$^\circ$",
-    "→": r"$\rightarrow$",
-    _MISSING: "--",
-    "\n": " ",
-    "\r": " ",
-}
-
-
-class Latex(str):
-    """Marks a cell, header or caption as LaTeX, to be written without escaping."""
 
 
 def significant(value: Any, digits: int = 3) -> str:
@@ -100,10 +79,6 @@ def _csv(rows: list[Any]) -> str:
         return f"'{value}" if formula else str(value)
 
     return csv_text(map(cell, row) for row in rows)
-
-
-def latex_text(text: str) -> str:
-    return text if isinstance(text, Latex) else "".join(_LATEX.get(c, c) for c in text)
 
 
 def _latex(header: list[str], rows: list[list[str]], right: list[bool], caption: str) -> str:

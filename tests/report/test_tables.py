@@ -1,5 +1,8 @@
 import csv
 import io
+import shutil
+import subprocess
+import warnings
 
 import pandas as pd
 import pytest
@@ -7,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from labkit.report import Latex, significant
+from labkit.report.latex import latex_text
 from labkit.report.tables import render_table
 
 
@@ -21,6 +25,30 @@ def test_latex_is_escaped_once_in_cells_headers_index_names_and_the_caption():
 def test_a_leading_bracket_and_a_less_than_sign_print_as_typed():
     tex = render_table(pd.DataFrame({"a": ["[base]"], "b": ["<1 ms"]}))["tex"]
     assert r"{[}base{]} & \textless{}1 ms \\" in tex
+
+
+def test_symbols_are_spelt_and_a_character_that_tex_lacks_is_named():
+    assert latex_text("--fast λ≥2 Größe") == r"-{}-fast $\lambda$$\geq$2 Größe"
+    with pytest.warns(UserWarning, match="may not set 速"):
+        assert latex_text("a 速") == "a 速"
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+def test_tex_sets_every_character_that_passes_without_a_warning(tmp_path):
+    passed = []
+    for character in map(chr, range(0x2300)):
+        with warnings.catch_warnings(record=True) as warned:
+            warnings.simplefilter("always")
+            text = latex_text(character)
+        passed += [text] * (not warned)
+    assert len(passed) > 250
+    body = " ".join(passed)
+    source = rf"\documentclass{{article}}\begin{{document}}{body}\end{{document}}"
+    (tmp_path / "all.tex").write_text(source, "utf-8")
+    command = ["pdflatex", "-interaction=nonstopmode", "all"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True)
+    log = (tmp_path / "all.log").read_text(errors="replace")
+    assert done.returncode == 0 and "Missing character" not in log, log[-2000:]
 
 
 def test_mathematics_can_be_asked_for():
