@@ -98,8 +98,6 @@ def _on_dask(
         if str(given.get("device", "auto")).lower() not in ("auto", "cuda"):
             raise Refused("--gpus chooses the devices, so leave device unset")
         given["device"] = "cuda"
-    elif not args.scheduler.strip():
-        raise Refused("--scheduler is empty; give an address, such as tcp://127.0.0.1:8786")
     workers = stack.enter_context(dask_workers(args.scheduler, gpus, args.wait))
     return functools.partial(execute_spread, workers=workers)
 

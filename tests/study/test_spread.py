@@ -196,6 +196,9 @@ def test_a_cluster_without_workers_is_given_up_on(run, capfd):
     [
         (["--gpus", "0;1"], "such as 0,1,2,3"),
         (["--gpus", "0", "--scheduler", "tcp://127.0.0.1:1"], "give one of them"),
+        (["--scheduler", "http://127.0.0.1:1/status"], "takes an address like"),
+        (["--scheduler", "127.0.0.1"], "takes an address like"),
+        (["--scheduler", "tpc://127.0.0.1:1"], "cannot use tpc://"),
         (["--gpus", "0", "-p", "device", "cpu"], "leave device unset"),
     ],
 )

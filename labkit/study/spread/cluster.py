@@ -74,10 +74,19 @@ def parse_gpus(text: str) -> list[str]:
     return [names[index] for index in indices]
 
 
+def _check_address(address: str) -> None:
+    """Dask waits out its timeout on some that it could never use, such as its dashboard's."""
+    found = re.fullmatch(r"(?:(\w+)://)?[^/\s]+:(\d{1,5})/?", address)
+    if not found or (found[1] or "").startswith("http") or not 0 < int(found[2]) < 2**16:
+        raise Refused(f"--scheduler takes an address like tcp://127.0.0.1:8786; not {address!r}")
+
+
 @contextlib.contextmanager
 def dask_workers(
     scheduler: str | None, gpus: Sequence[str], wait_seconds: float
 ) -> Iterator[DaskWorkers]:
+    if scheduler is not None:
+        _check_address(scheduler)
     try:
         import distributed
     except ImportError:
@@ -92,6 +101,8 @@ def dask_workers(
             client = distributed.Client(target, timeout=_CONNECT_SECONDS, set_as_default=False)
         except OSError:
             raise Refused(f"no Dask scheduler answers at {scheduler}") from None
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise Refused(f"Dask cannot use {scheduler}: {error}") from None
         stack.callback(client.close)
         yield DaskWorkers(client, environment, wait_seconds)
 
