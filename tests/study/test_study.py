@@ -139,8 +139,9 @@ def test_ten_times_the_points_make_ten_times_the_calls(tmp_path, monkeypatch):
 
     monkeypatch.setattr(os, "fsync", lambda _: None)
     monkeypatch.setattr(provenance, "code_hash", functools.cache(provenance.code_hash))
-    calls(1)
-    assert 8 < calls(1000) / calls(100) < 10.5
+    calls(2)  # the first sweep fills caches
+    fixed = calls(1)  # each sweep looks once through the modules that are imported
+    assert 9.5 < (calls(1001) - fixed) / (calls(101) - fixed) < 10.5
 
 
 @pytest.mark.parametrize("writes", range(8))
