@@ -69,7 +69,10 @@ def open_study(page, server, study):
     page.goto(f"{server['url']}lab/tree/start.ipynb?reset&token={server['token']}")
     page.get_by_role("link", name=study, exact=True).click()
     expect(page.locator(".lm-TabBar-tab.jp-mod-current")).to_contain_text(study)
-    expect(page.locator(".jp-StatusBar-Widget, #jp-main-statusbar")).to_contain_text("Idle")
+    # The status bar can still speak of the start page's kernel, so ask the notebook's own toolbar.
+    toolbar = page.get_by_role("tabpanel", name=study).locator(".jp-NotebookPanel-toolbar")
+    expect(toolbar.locator(".jp-Toolbar-kernelName")).to_contain_text("ipykernel")
+    expect(toolbar.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]")).to_be_attached()
 
 
 def run_menu(page, item):
