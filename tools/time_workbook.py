@@ -3,6 +3,7 @@
 python tools/time_workbook.py [sweeps] [explorers] [paper]
 """
 
+import itertools
 import statistics
 import sys
 import tempfile
@@ -61,7 +62,7 @@ def sweeps(folder: Path) -> None:
     local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "dashboard": False}
     scheduler = {"cls": distributed.Scheduler, "options": {"port": 0, **local}}
     workers = {"one": {"cls": distributed.Nanny, "options": {"nthreads": 1, **local}}}
-    for way, points in (("in process", 1000), ("in process", 10_000), ("on Dask", 1000)):
+    for way, points in itertools.product(("in process", "on Dask"), (1000, 10_000)):
         out = folder / f"{way} {points}"
         command = ["run", notebook, "--out", out, "-p", "points", points]
         if way == "on Dask":

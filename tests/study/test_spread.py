@@ -168,7 +168,7 @@ def test_a_run_that_is_interrupted_on_a_cluster_resumes_in_process(run, tmp_path
 def test_the_local_cluster_has_a_worker_for_each_gpu_and_listens_on_loopback():
     before = dict(os.environ)
     with dask_workers(None, ["3", "5"], 1) as workers:
-        assert all(address.startswith("tls://127.0.0.1:") for address in workers.alive(""))
+        assert all(address.startswith("tls://127.0.0.1:") for address in workers.alive())
         seen = workers._client.run(os.getenv, "CUDA_VISIBLE_DEVICES")
         assert sorted(seen.values()) == ["3", "5"]
         family = [psutil.Process(), *psutil.Process().children(recursive=True)]

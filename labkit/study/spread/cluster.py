@@ -8,11 +8,15 @@ import os
 import re
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any
 
+from ...bench.progress import say
 from ..parameters import Refused
-from . import process
 from .process import TUNING, Message
+
+if TYPE_CHECKING:
+    from .relay import Relay
 
 _HOST, _CONNECT_SECONDS, _HEARTBEAT_SECONDS = "127.0.0.1", 15, 20
 
@@ -22,43 +26,53 @@ class DaskWorkers:
         self.environment = environment
         self._client, self._wait_seconds = client, wait_seconds
         self._beat = self._seen = time.monotonic()
+        self._relays: dict[str, Relay] = {}  # by worker
 
-    def alive(self, job_id: str) -> list[str]:
-        if self._client.status != "running":
-            raise ConnectionError("the connection to Dask's scheduler was lost")
-        workers, now = sorted(self._client.nthreads()), time.monotonic()
+    def alive(self) -> list[str]:
+        with self._connected():
+            workers, now = sorted(self._client.nthreads()), time.monotonic()
+            if now - self._beat > _HEARTBEAT_SECONDS:
+                self._beat = now
+                self._keep_alive()
         if workers:
             self._seen = now
         elif now - self._seen > self._wait_seconds:
             raise ConnectionError(f"the cluster has had no worker for {self._wait_seconds:g} s")
-        if now - self._beat > _HEARTBEAT_SECONDS:
-            self._beat = now
-            self._client.run(process.keep_alive, job_id, on_error="ignore")
         return workers
 
-    def submit(self, worker: str, job: Message, request: Message) -> Any:
-        """Never merged with a like call, and never moved to another worker."""
-        options = {"workers": [worker], "allow_other_workers": False, "pure": False, "retries": 0}
-        return self._client.submit(_ask, _Opaque(job), _Opaque(request), **options)
+    def submit(self, worker: str, job: Message, request: Message) -> Future[Message]:
+        from .relay import Relay
 
-    def release(self, job_id: str, workers: list[str] | None = None) -> None:
-        if self._client.status == "running":
-            with contextlib.suppress(OSError):
-                self._client.run(process.close, job_id, workers=workers, on_error="ignore")
+        with self._connected():
+            if request["stop"] == 0:
+                self.release([worker])
+                self._relays[worker] = Relay(self._client, worker, job)
+            return self._relays[worker].ask(request)
 
+    def release(self, workers: list[str] | None = None) -> None:
+        for worker in self._relays.keys() & (workers or self._relays):
+            relay = self._relays.pop(worker)
+            with contextlib.suppress(ConnectionError), self._connected():
+                relay.close(wait=worker in self._client.nthreads())
 
-class _Opaque:
-    """Dask looks inside a task's lists and dicts for keys and further tasks."""
+    @contextlib.contextmanager
+    def _connected(self) -> Iterator[None]:
+        """Dask has many errors for a scheduler that is gone, by how far its client has closed."""
+        lost = ConnectionError("the connection to Dask's scheduler was lost")
+        if self._client.status != "running":
+            raise lost
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, OSError) or self._client.status != "running":
+                raise lost from None
+            raise
 
-    def __init__(self, message: Message) -> None:
-        self.message = message
-
-
-def _ask(job: _Opaque, request: _Opaque) -> Message:
-    reply = process.ask(job.message, request.message)
-    if request.message["stop"] == 0:
-        process.keep_alive(job.message["id"])
-    return reply
+    def _keep_alive(self) -> None:
+        for relay in self._relays.values():
+            relay.keep_alive()
+        if self._relays and not any(relay.started for relay in self._relays.values()):
+            say("Waiting for a worker: each is busy with other work")
 
 
 def parse_gpus(text: str) -> list[str]:
@@ -93,7 +107,8 @@ def dask_workers(
         advice = "install labkit with its extra, as in: pip install '.[dask]'"
         raise Refused(f"--gpus and --scheduler need Dask; {advice}") from None
     environment = {name: os.environ[name] for name in TUNING if name in os.environ}
-    logging.getLogger("distributed").setLevel(logging.CRITICAL)
+    for name in ("distributed", "distributed.client"):  # the second has a level of its own
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     with contextlib.ExitStack() as stack:
         stack.callback(_restore, dict(os.environ))  # starting workers sets their variables here too
         target = scheduler or stack.enter_context(_local_cluster(distributed, gpus))

@@ -1,33 +1,28 @@
-"""Own a run folder, hand its points to replicas, and save what they measure and draw."""
+"""Own a run folder, take the replicas from stop to stop, and save what they draw."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
-import json
 import os
 import signal
-import time
-import uuid
-from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ...bench.progress import Progress, say
-from ...results import Row, writer
+from ...bench.progress import say
+from ...results import writer
 from ...results.exports import write_exports
-from ...results.reader import artifact_names
-from ...results.rows import CHOSEN, RECORD, RESULTS, SAMPLES
+from ...results.rows import CHOSEN
 from ..catalog import Notebook
 from ..endings import Ended, how_to_resume
 from ..parameters import Refused
 from . import parcels
+from .dealer import Allowance, Dealer, arrival
 from .process import Message
 from .team import Member, Team, Workers
 
 Points = list[dict[str, Any]]
-_ATTEMPTS = 2  # of a point whose worker is lost, in case the point is why
 
 
 def execute_spread(
@@ -37,7 +32,7 @@ def execute_spread(
     """Returns the run's folder. `choose(suite, points)` may replace one sweep's points, and the
     run then ends after that sweep.
     """
-    job: Message = {"id": uuid.uuid4().hex, "cells": notebook.cells, "parameters": {**parameters}}
+    job: Message = {"cells": notebook.cells, "parameters": {**parameters}}
     job |= {"cwd": os.getcwd(), "environment": workers.environment}
     job |= {"import_paths": notebook.import_paths()}
     run = _Run(Team(workers, job), notebook.name, out)
@@ -50,15 +45,14 @@ def execute_spread(
     except ConnectionError as error:
         raise Ended(f"{error}{how_to_resume(run.folder, 'failed')}") from None
     finally:
-        workers.release(job["id"])
+        workers.release()
     return run.folder
 
 
 class _Run:
     def __init__(self, team: Team, name: str, out: Path) -> None:
         self.folder, self._team, self._name = out / name, team, name
-        self._deadline: float | None = None
-        self._seconds = float("inf")
+        self._allowance = Allowance()
 
     def measure(
         self, held: contextlib.ExitStack, choose: Callable[[str, Points], Points | None] | None
@@ -86,18 +80,14 @@ class _Run:
                     return reply
                 asked = None if member is asked else asked
             if stop and asked is None and (idle := self._team.idle()):
-                self._team.send(asked := idle[0], self._arrival(stop))
-
-    def _arrival(self, stop: int) -> Message:
-        names = [RECORD, RESULTS, SAMPLES, *artifact_names(self.folder)]
-        return {"stop": stop, "folder": parcels.pack(self.folder, names)}
+                self._team.send(asked := idle[0], arrival(self.folder, stop))
 
     def _open(self, reply: Message, held: contextlib.ExitStack, partial: bool) -> None:
         record = reply["record"]
         if partial:  # so that no full run resumes on top of it
             record = record | {"files": record["files"] | CHOSEN}
         self.folder = self.folder.with_name(record["study"])
-        self._seconds = reply["max_seconds"] or self._seconds
+        self._allowance = Allowance(reply["max_seconds"])
         held.enter_context(writer.locked(self.folder))
         stored = writer.open_run(self.folder, record, reply["overwrite"], reply["suites"])
         for line in writer.opening_lines(self.folder, stored):
@@ -105,52 +95,7 @@ class _Run:
         self._team.gather()
 
     def _sweep(self, stop: int, sweep: Message) -> None:
-        saver = writer.SuiteWriter(self.folder, sweep["suite"], sweep["points"], sweep["code_hash"])
-        parcels.unpack(self.folder, sweep["artifacts"])
-        groups: dict[str, deque[Any]] = {}
-        for point in saver.missing:
-            rest = {name: x for name, x in point.items() if name not in sweep["compared"]}
-            groups.setdefault(json.dumps(rest, sort_keys=True), deque()).append(point)
-        pending, total = deque(groups.values()), len(sweep["points"])
-        owned: dict[Member, deque[Any]] = {}  # points that must follow on the same device
-        busy: set[Member] = set()
-        losses: Counter[int] = Counter()
-        with Progress(saver.suite, total, total - len(saver.missing)) as progress:
-            while busy or ((pending or owned) and self._has_time()):
-                for member in self._team.idle():
-                    # The run's first point is alone, since it may make what the others share.
-                    alone = busy and not saver.record["rows"]
-                    if alone or not (member in owned or pending) or not self._has_time():
-                        continue
-                    if member.stop != stop:
-                        self._team.send(member, self._arrival(stop))
-                    else:
-                        point = owned.setdefault(member, owned.get(member) or pending.popleft())[0]
-                        self._deadline = self._deadline or time.monotonic() + self._seconds
-                        progress.begin(f"{writer.describe(point)} on {member.opening['device_id']}")
-                        saver.begin(point)
-                        self._team.send(member, {"stop": stop, "point": point})
-                    busy.add(member)
-                for member, reply in self._team.replies():
-                    measuring = member in busy and "point" in member.request
-                    busy.discard(member)
-                    if measuring:
-                        point = owned[member][0]
-                        losses[id(point)] += reply["kind"] == "lost"
-                        if rows := _rows(reply, losses[id(point)]):
-                            parcels.unpack(self.folder, reply.get("artifacts", {}))
-                            saver.add(owned[member].popleft(), rows, member.opening["device_id"])
-                            progress.advance()
-                    elif all(reply.get(name) == sweep[name] for name in ("suite", "code_hash")):
-                        member.stop = stop
-                    elif reply["kind"] != "lost":
-                        self._team.leave_out(member, reply.get("message", "its code differs"))
-                    if member in owned and (reply["kind"] != "rows" or not owned[member]):
-                        pending.extendleft(filter(None, [owned.pop(member)]))
-        saver.sort()
-
-    def _has_time(self) -> bool:
-        return self._deadline is None or time.monotonic() < self._deadline
+        Dealer(self._team, self.folder, stop, sweep, self._allowance).run()
 
     def _end(self, reply: Message, opened: bool) -> None:
         error, message = reply.get("error"), reply.get("message", "")
@@ -169,16 +114,6 @@ class _Run:
         if failed:
             cause = f"{error}: {message}" if error not in (None, "RunFailed") else message
             raise Ended(f"{self._name}: {cause}")
-
-
-def _rows(reply: Message, losses: int) -> list[Row]:
-    """Empty for a point that is to be measured again."""
-    if reply["kind"] == "rows":
-        return [Row(**fields) for fields in reply["rows"]]
-    if reply["kind"] == "lost" and losses < _ATTEMPTS:
-        return []
-    note = reply.get("message", f"its worker was lost {_ATTEMPTS} times")
-    return [Row("all", "point", status="failed", note=note)]
 
 
 class _Signalled(BaseException):

@@ -14,30 +14,26 @@ import signal
 import subprocess
 import sys
 import tempfile
-import threading
-import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from ..provenance import PACKAGE
 
 Message = dict[str, Any]
+LOST: Message = {"kind": "lost"}  # the reply of a worker that has gone, or has lost its replica
 # Dask sets these in its workers. A replica gets the values of whoever started the run.
 TUNING = (
     "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MALLOC_TRIM_THRESHOLD_",
     "PYTHONHASHSEED",
 )  # fmt: skip
-_ORPHAN_SECONDS = 120
 _START = (
     "import sys; sys.path[:] = [*filter(None, sys.path), sys.argv.pop()];"
     "from labkit.study.spread.replica import main; main()"
 )
-_running: dict[str, _Process] = {}  # by job
 
 
-class _Process:
+class Process:
     def __init__(self, job: Message) -> None:
-        self.heard = time.monotonic()
         self._scratch = tempfile.mkdtemp(prefix="labkit-")
         env = {name: value for name, value in os.environ.items() if name not in TUNING}
         self._child = subprocess.Popen(
@@ -65,47 +61,24 @@ class _Process:
             print(json.dumps(message), file=self._child.stdin, flush=True)
 
 
-def ask(job: Message, request: Message) -> Message:
-    """The reply of this process's replica of `job`. A request for stop 0 starts a new one."""
-    if request["stop"] == 0:
-        close(job["id"])
-        _running[job["id"]] = _Process(job)
-    if (process := _running.get(job["id"])) is None:
-        return {"kind": "lost"}
-    return process.ask(request)
-
-
-def close(job_id: str) -> None:
-    if process := _running.pop(job_id, None):
-        process.kill()
-
-
-def keep_alive(job_id: str) -> None:
-    """Once this has been called, the replica ends if the calls stop: its coordinator is gone."""
-
-    def expire(process: _Process, heard: float) -> None:
-        if process.heard == heard and _running.get(job_id) is process:
-            close(job_id)
-
-    if process := _running.get(job_id):
-        process.heard = time.monotonic()
-        timer = threading.Timer(_ORPHAN_SECONDS, expire, (process, process.heard))
-        timer.daemon = True
-        timer.start()
-
-
 class OneWorker:
     """The coordinator's own process as the only worker."""
 
     def __init__(self) -> None:
-        self._pool = ThreadPoolExecutor(1)
         self.environment = {name: os.environ[name] for name in TUNING if name in os.environ}
+        self._pool = ThreadPoolExecutor(1)
+        self._process: Process | None = None
 
-    def alive(self, job_id: str) -> list[str]:
+    def alive(self) -> list[str]:
         return ["this machine"]
 
     def submit(self, worker: str, job: Message, request: Message) -> Future[Message]:
-        return self._pool.submit(ask, job, request)
+        if self._process is None or request["stop"] == 0:
+            self.release()
+            self._process = Process(job)
+        return self._pool.submit(self._process.ask, request)
 
-    def release(self, job_id: str, workers: list[str] | None = None) -> None:
-        close(job_id)
+    def release(self, workers: list[str] | None = None) -> None:
+        if self._process is not None:
+            self._process.kill()
+        self._process = None

@@ -6,6 +6,7 @@ A request names a `stop`, and may bring the run `folder` as it now is, or a `poi
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import os
 import queue
@@ -20,7 +21,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import torch
-from filelock import FileLock
+from filelock import BaseFileLock, FileLock
 
 from ...bench.sweep import Measure, measure_point
 from ...results.exports import exports
@@ -76,11 +77,15 @@ class Replica:
             self._request = self._receive()
 
     def _rows(self, measure: Measure) -> Iterable[Message]:
-        """The lock keeps another of this user's runs off the device meanwhile."""
+        with self._lock:
+            return map(dataclasses.asdict, measure_point(measure, self._request["point"]))
+
+    @functools.cached_property
+    def _lock(self) -> BaseFileLock:
+        """Keeps another of this user's runs off the device during a point."""
         user = os.getuid() if hasattr(os, "getuid") else ""
         name = f"labkit-{user}-{min(self._opening['occupies']).replace('/', '-')}.lock"
-        with FileLock(Path(tempfile.gettempdir(), name)):
-            return map(dataclasses.asdict, measure_point(measure, self._request["point"]))
+        return FileLock(Path(tempfile.gettempdir(), name))
 
     def _new_artifacts(self) -> parcels.Parcel:
         if self._folder is None:

@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
+from concurrent import futures
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 from ...bench.progress import say
 from ...results import writer
-from .process import Message
+from .process import LOST, Message
 
-_POLL_SECONDS, _ROLL_CALL_SECONDS, _STARTING_SECONDS = 0.001, 0.25, 120
+_PATIENCE_SECONDS, _ROLL_CALL_SECONDS, _STARTING_SECONDS = 0.02, 0.25, 120
 
 
 class Workers(Protocol):
+    """A request for stop 0 starts a new replica, and `release` ends those of some, or of all."""
+
     environment: dict[str, str]
 
-    def alive(self, job_id: str) -> list[str]: ...
-    def submit(self, worker: str, job: Message, request: Message) -> Any: ...
-    def release(self, job_id: str, workers: list[str] | None = None) -> None: ...
+    def alive(self) -> list[str]: ...
+    def submit(self, worker: str, job: Message, request: Message) -> futures.Future[Message]: ...
+    def release(self, workers: list[str] | None = None) -> None: ...
 
 
 @dataclass(eq=False)
@@ -28,7 +31,7 @@ class Member:
     stop: int = -1  # at which its replica waits; -1 before it has one
     opening: Message = field(default_factory=dict)  # its last reply to stop 0
     request: Message = field(default_factory=dict)
-    future: Any = None
+    future: futures.Future[Message] | None = None
 
 
 class Team:
@@ -64,10 +67,13 @@ class Team:
 
     def replies(self) -> Iterator[tuple[Member, Message]]:
         """Wait a moment. A worker that has gone replies `lost`; a new one gets a replica."""
-        time.sleep(_POLL_SECONDS)
+        if awaited := [member.future for member in self._members.values() if member.future]:
+            futures.wait(awaited, _PATIENCE_SECONDS, futures.FIRST_COMPLETED)
+        else:
+            time.sleep(_PATIENCE_SECONDS)
         alive = None
         if time.monotonic() - self._called > _ROLL_CALL_SECONDS:
-            self._called, alive = time.monotonic(), self._workers.alive(self._job["id"])
+            self._called, alive = time.monotonic(), self._workers.alive()
             if not alive and not self._members and not self._left_out:
                 self._say_once("Waiting for a worker")
             for address in set(alive) - self._left_out:
@@ -80,6 +86,7 @@ class Team:
                 reply = self._result(member)
                 if gone:
                     del self._members[member.address]
+                    self._workers.release([member.address])
                 if member.stop >= 0 or self._admit(member, reply):
                     yield member, reply
                     if reply["kind"] in ("lost", "died", "end"):
@@ -91,19 +98,15 @@ class Team:
         say(f"labkit: {member.address} is left out: {reason}")
         self._left_out.add(member.address)
         self._members.pop(member.address, None)
-        self._workers.release(self._job["id"], [member.address])
+        self._workers.release([member.address])
 
     def _result(self, member: Member) -> Message:
         future, member.future = member.future, None
-        if future is None or not future.done() or future.cancelled():
-            if future is not None:
-                future.cancel()
-            return {"kind": "lost"}
+        if future is None or future.cancel():  # which fails for one that is done
+            return LOST
         try:
-            return future.result(timeout=30)
+            return future.result()
         except Exception as error:
-            if type(error).__name__ in ("KilledWorker", "TimeoutError", "FutureCancelledError"):
-                return {"kind": "lost"}
             return {"kind": "died", "message": f"{type(error).__name__}: {error}"}
 
     def _admit(self, member: Member, reply: Message) -> bool:

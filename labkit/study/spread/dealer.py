@@ -1,0 +1,131 @@
+"""Deal one sweep's points to the replicas, and save the rows that come back."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections import Counter, deque
+from pathlib import Path
+
+from ...bench.progress import Progress
+from ...results import Row, writer
+from ...results.reader import artifact_names
+from ...results.rows import RECORD, RESULTS, SAMPLES
+from . import parcels
+from .process import Message
+from .team import Member, Team
+
+_ATTEMPTS = 2  # of a point whose worker is lost, in case the point is why
+
+
+class Allowance:
+    """A run's `max_seconds`, counted from its first point."""
+
+    def __init__(self, seconds: float | None = None) -> None:
+        self._seconds = seconds or float("inf")
+        self._deadline: float | None = None
+
+    def start(self) -> None:
+        self._deadline = self._deadline or time.monotonic() + self._seconds
+
+    def left(self) -> bool:
+        return self._deadline is None or time.monotonic() < self._deadline
+
+
+def arrival(folder: Path, stop: int) -> Message:
+    """The request that takes a replica to `stop`, with the run as it now is."""
+    names = [RECORD, RESULTS, SAMPLES, *artifact_names(folder)]
+    return {"stop": stop, "folder": parcels.pack(folder, names)}
+
+
+class Dealer:
+    def __init__(
+        self, team: Team, folder: Path, stop: int, sweep: Message, allowance: Allowance
+    ) -> None:
+        self._team, self._folder, self._stop, self._sweep = team, folder, stop, sweep
+        self._allowance = allowance
+        self._saver = writer.SuiteWriter(
+            folder, sweep["suite"], sweep["points"], sweep["code_hash"]
+        )
+        groups: dict[str, deque[writer.Point]] = {}
+        for point in self._saver.missing:
+            rest = {name: x for name, x in point.items() if name not in sweep["compared"]}
+            groups.setdefault(json.dumps(rest, sort_keys=True), deque()).append(point)
+        self._pending = deque(groups.values())
+        self._owned: dict[Member, deque[writer.Point]] = {}  # what must follow on the same device
+        self._busy: set[Member] = set()
+        self._losses: Counter[int] = Counter()
+        total = len(sweep["points"])
+        self._progress = Progress(sweep["suite"], total, total - len(self._saver.missing))
+
+    def run(self) -> None:
+        parcels.unpack(self._folder, self._sweep["artifacts"])
+        with self._progress:
+            while self._busy or ((self._pending or self._owned) and self._allowance.left()):
+                for member in self._team.idle():
+                    self._occupy(member)
+                for member, reply in self._team.replies():
+                    self._take(member, reply)
+        self._saver.sort()
+
+    def _occupy(self, member: Member) -> None:
+        # The run's first point is alone, since it may make what the others share.
+        if (self._busy and not self._saver.record["rows"]) or not self._has_work(member):
+            return
+        if member.stop != self._stop:
+            self._send(member, arrival(self._folder, self._stop))
+        else:
+            self._saver.begin(self._deal(member))
+
+    def _has_work(self, member: Member) -> bool:
+        return bool(member in self._owned or self._pending) and self._allowance.left()
+
+    def _deal(self, member: Member) -> writer.Point:
+        if member not in self._owned:
+            self._owned[member] = self._pending.popleft()
+        point = self._owned[member][0]
+        self._allowance.start()
+        self._progress.begin(f"{writer.describe(point)} on {member.opening['device_id']}")
+        self._send(member, {"stop": self._stop, "point": point})
+        return point
+
+    def _send(self, member: Member, request: Message) -> None:
+        self._team.send(member, request)
+        self._busy.add(member)
+
+    def _take(self, member: Member, reply: Message) -> None:
+        measuring = member in self._busy and "point" in member.request
+        self._busy.discard(member)
+        if measuring:
+            self._save(member, reply)
+        elif all(reply.get(name) == self._sweep[name] for name in ("suite", "code_hash")):
+            member.stop = self._stop
+        elif reply["kind"] != "lost":
+            self._team.leave_out(member, reply.get("message", "its code differs"))
+        if member in self._owned and reply["kind"] != "rows":
+            self._pending.appendleft(self._owned.pop(member))
+
+    def _save(self, member: Member, reply: Message) -> None:
+        point = (own := self._owned[member])[0]
+        self._losses[id(point)] += reply["kind"] == "lost"
+        if not (rows := _rows(reply, self._losses[id(point)])):
+            return
+        parcels.unpack(self._folder, reply.get("artifacts", {}))
+        own.popleft()
+        if not own:
+            del self._owned[member]
+        self._progress.advance()
+        # The next point travels while this one goes to the disk, which takes about as long.
+        goes_on = reply["kind"] == "rows" and member in self._team.idle() and self._has_work(member)
+        following = self._deal(member) if goes_on else None
+        self._saver.add(point, rows, member.opening["device_id"], following)
+
+
+def _rows(reply: Message, losses: int) -> list[Row]:
+    """Empty for a point that is to be measured again."""
+    if reply["kind"] == "rows":
+        return [Row(**fields) for fields in reply["rows"]]
+    if reply["kind"] == "lost" and losses < _ATTEMPTS:
+        return []
+    note = reply.get("message", f"its worker was lost {_ATTEMPTS} times")
+    return [Row("all", "point", status="failed", note=note)]
