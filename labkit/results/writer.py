@@ -131,6 +131,7 @@ class SuiteWriter:
         mine = [row for row in rows if row["suite"] == suite]
         again = {self._key(row) for row in mine if row["status"] == "failed"}
         self._done = {self._key(row) for row in mine} - again
+        self._devices = {self._key(row): row["device_id"] for row in mine}
         if self._done and record["suites"].get(suite, {}).get("code_hash") != code_hash:
             raise ValueError(f"the code of suite {suite} has changed since {folder}: {_ADVICE}")
         self._order = {self._key(point): place for place, point in enumerate(points)}
@@ -146,6 +147,10 @@ class SuiteWriter:
         if self.missing or again:
             self._restart(rows)
         _write_record(folder, record)
+
+    def measured_on(self, point: Point) -> str | None:
+        """The device of a point that the run had before this sweep began."""
+        return self._devices[key] if (key := self._key(point)) in self._done else None
 
     def begin(self, point: Point) -> None:
         """Name the point in run.json, for whoever finds the run dead."""

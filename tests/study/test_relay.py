@@ -1,6 +1,7 @@
 """A relay on a real scheduler and worker. Its replica is a stand-in, which starts at once."""
 
 import logging
+import sys
 import time
 
 import psutil
@@ -74,12 +75,12 @@ def test_a_replica_lasts_while_its_coordinator_does_and_no_longer(client, monkey
 
 
 def test_a_second_run_says_that_it_waits_and_then_has_its_turn(client, monkeypatch, capfd):
-    monkeypatch.setattr(cluster, "_HEARTBEAT_SECONDS", 0)
+    monkeypatch.setattr(relay, "_LATE_SECONDS", 0)
     (first, ask_first), (second, ask_second) = start(client), start(client)
     ask_first(stop=0).result(30)
     waiting = ask_second(stop=0)
     first.alive()
-    assert "Waiting" not in capfd.readouterr().err
+    assert "busy" not in capfd.readouterr().err
     second.alive()
     assert "busy with other work" in capfd.readouterr().err and not waiting.done()
     first.release()
@@ -87,12 +88,24 @@ def test_a_second_run_says_that_it_waits_and_then_has_its_turn(client, monkeypat
     second.release()
 
 
+def test_a_task_that_begins_after_its_run_has_ended_starts_nothing(client):
+    task = client.submit(relay.serve, "not even a job", "requests", "replies", 600)
+    assert task.result(30) is None
+
+
 def test_a_worker_that_cannot_start_a_replica_says_why(client, monkeypatch):
-    monkeypatch.setattr(process.sys, "executable", "/no/such/python")
+    monkeypatch.setattr(sys, "executable", "/no/such/python")
     workers, ask = start(client)
     reply = ask(stop=0).result(30)
     assert reply["kind"] == "died" and "/no/such/python" in reply["message"]
     workers.release()
+
+
+def test_a_worker_without_labkit_says_so_and_stays_up(client, monkeypatch):
+    monkeypatch.setitem(sys.modules, relay.__name__, None)
+    reply = relay.Relay(client, *client.nthreads(), JOB).ask({"stop": 0}).result(30)
+    assert reply["kind"] == "died" and "ModuleNotFoundError" in reply["message"]
+    assert is_free(client)
 
 
 def test_a_lost_scheduler_is_named_by_every_call(client):

@@ -171,6 +171,9 @@ def test_the_local_cluster_has_a_worker_for_each_gpu_and_listens_on_loopback():
         assert all(address.startswith("tls://127.0.0.1:") for address in workers.alive())
         seen = workers._client.run(os.getenv, "CUDA_VISIBLE_DEVICES")
         assert sorted(seen.values()) == ["3", "5"]
+        assert set(workers._client.run(signal.getsignal, signal.SIGINT).values()) == {
+            signal.SIG_IGN
+        }
         family = [psutil.Process(), *psutil.Process().children(recursive=True)]
         sockets = [s for p in family if not has_ended(p.pid) for s in p.net_connections()]
         assert {s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN} == {"127.0.0.1"}

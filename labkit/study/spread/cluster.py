@@ -6,6 +6,7 @@ import contextlib
 import logging
 import os
 import re
+import signal
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
@@ -27,18 +28,28 @@ class DaskWorkers:
         self._client, self._wait_seconds = client, wait_seconds
         self._beat = self._seen = time.monotonic()
         self._relays: dict[str, Relay] = {}  # by worker
+        self._occupied: set[str] = set()
 
     def alive(self) -> list[str]:
         with self._connected():
             workers, now = sorted(self._client.nthreads()), time.monotonic()
             if now - self._beat > _HEARTBEAT_SECONDS:
                 self._beat = now
-                self._keep_alive()
+                for relay in self._relays.values():
+                    relay.keep_alive()
+        self.occupied()
         if workers:
             self._seen = now
         elif now - self._seen > self._wait_seconds:
             raise ConnectionError(f"the cluster has had no worker for {self._wait_seconds:g} s")
         return workers
+
+    def occupied(self) -> set[str]:
+        late = {worker for worker, relay in self._relays.items() if relay.is_late()}
+        for worker in sorted(late - self._occupied):
+            say(f"{worker} is busy with other work, and joins when it is free")
+        self._occupied = late
+        return late
 
     def submit(self, worker: str, job: Message, request: Message) -> Future[Message]:
         from .relay import Relay
@@ -67,12 +78,6 @@ class DaskWorkers:
             if isinstance(error, OSError) or self._client.status != "running":
                 raise lost from None
             raise
-
-    def _keep_alive(self) -> None:
-        for relay in self._relays.values():
-            relay.keep_alive()
-        if self._relays and not any(relay.started for relay in self._relays.values()):
-            say("Waiting for a worker: each is busy with other work")
 
 
 def parse_gpus(text: str) -> list[str]:
@@ -111,7 +116,8 @@ def dask_workers(
         logging.getLogger(name).setLevel(logging.CRITICAL)
     with contextlib.ExitStack() as stack:
         stack.callback(_restore, dict(os.environ))  # starting workers sets their variables here too
-        target = scheduler or stack.enter_context(_local_cluster(distributed, gpus))
+        with _ignoring_ctrl_c():
+            target = scheduler or stack.enter_context(_local_cluster(distributed, gpus))
         try:
             client = distributed.Client(target, timeout=_CONNECT_SECONDS, set_as_default=False)
         except OSError:
@@ -120,6 +126,16 @@ def dask_workers(
             raise Refused(f"Dask cannot use {scheduler}: {error}") from None
         stack.callback(client.close)
         yield DaskWorkers(client, environment, wait_seconds)
+
+
+@contextlib.contextmanager
+def _ignoring_ctrl_c() -> Iterator[None]:
+    """Processes that start meanwhile ignore it for good, and so leave it to us to end them."""
+    before = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def _restore(environment: dict[str, str]) -> None:

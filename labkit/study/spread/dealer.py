@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import json
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from pathlib import Path
 
-from ...bench.progress import Progress
+from ...bench.progress import Progress, say
 from ...results import Row, writer
 from ...results.reader import artifact_names
 from ...results.rows import RECORD, RESULTS, SAMPLES
@@ -15,6 +15,7 @@ from . import parcels
 from .process import Message
 from .team import Member, Team
 
+Group = deque[writer.Point]  # what is left of some points that are compared
 _ATTEMPTS = 2  # of a point whose worker is lost, in case the point is why
 
 
@@ -47,12 +48,18 @@ class Dealer:
         self._saver = writer.SuiteWriter(
             folder, sweep["suite"], sweep["points"], sweep["code_hash"]
         )
-        groups: dict[str, deque[writer.Point]] = {}
-        for point in self._saver.missing:
+        groups: defaultdict[str, Group] = defaultdict(deque)
+        devices: dict[str, str] = {}
+        for point in sweep["points"]:
             rest = {name: x for name, x in point.items() if name not in sweep["compared"]}
-            groups.setdefault(json.dumps(rest, sort_keys=True), deque()).append(point)
-        self._pending = deque(groups.values())
-        self._owned: dict[Member, deque[writer.Point]] = {}  # what must follow on the same device
+            key = json.dumps(rest, sort_keys=True)
+            if (device := self._saver.measured_on(point)) is None:
+                groups[key].append(point)
+            else:
+                devices[key] = device
+        self._fresh = deque(group for key, group in groups.items() if key not in devices)
+        self._begun = [(devices[key], group) for key, group in groups.items() if key in devices]
+        self._owned: dict[Member, tuple[str | None, Group]] = {}  # with its last point's device
         self._busy: set[Member] = set()
         self._losses: Counter[int] = Counter()
         total = len(sweep["points"])
@@ -61,12 +68,25 @@ class Dealer:
     def run(self) -> None:
         parcels.unpack(self._folder, self._sweep["artifacts"])
         with self._progress:
-            while self._busy or ((self._pending or self._owned) and self._allowance.left()):
-                for member in self._team.idle():
+            while self._busy or (self._is_unfinished() and self._allowance.left()):
+                idle = self._team.idle()
+                for member in self._owned.keys() - self._busy - set(idle):
+                    self._take_back(member)
+                for member in idle:
                     self._occupy(member)
                 for member, reply in self._team.replies():
                     self._take(member, reply)
         self._saver.sort()
+
+    def _is_unfinished(self) -> bool:
+        return bool(self._fresh or self._begun or self._owned)
+
+    def _take_back(self, member: Member) -> None:
+        device, group = self._owned.pop(member)
+        if device is None:
+            self._fresh.appendleft(group)
+        else:
+            self._begun.append((device, group))
 
     def _occupy(self, member: Member) -> None:
         # The run's first point is alone, since it may make what the others share.
@@ -78,12 +98,27 @@ class Dealer:
             self._saver.begin(self._deal(member))
 
     def _has_work(self, member: Member) -> bool:
-        return bool(member in self._owned or self._pending) and self._allowance.left()
+        found = member in self._owned or self._fresh or self._inherited(member)
+        return bool(found) and self._allowance.left()
+
+    def _inherited(self, member: Member) -> tuple[str, Group] | None:
+        """A group that began on this device. Last of all, one whose device has not come back."""
+        own = [begun for begun in self._begun if begun[0] == member.opening["device_id"]]
+        orphans = (begun for begun in self._begun if begun[0] not in self._team.devices())
+        return own[0] if own else None if self._fresh else next(orphans, None)
 
     def _deal(self, member: Member) -> writer.Point:
-        if member not in self._owned:
-            self._owned[member] = self._pending.popleft()
-        point = self._owned[member][0]
+        if member not in self._owned and (begun := self._inherited(member)):
+            self._begun.remove(begun)
+            self._owned[member] = begun
+            if begun[0] != member.opening["device_id"]:
+                say(
+                    f"labkit: {writer.describe(begun[1][0])} goes to {member.opening['device_id']},"
+                    f" but is compared with a point from {begun[0]}, which is not in the cluster"
+                )
+        elif member not in self._owned:
+            self._owned[member] = None, self._fresh.popleft()
+        point = self._owned[member][1][0]
         self._allowance.start()
         self._progress.begin(f"{writer.describe(point)} on {member.opening['device_id']}")
         self._send(member, {"stop": self._stop, "point": point})
@@ -102,17 +137,16 @@ class Dealer:
             member.stop = self._stop
         elif reply["kind"] != "lost":
             self._team.leave_out(member, reply.get("message", "its code differs"))
-        if member in self._owned and reply["kind"] != "rows":
-            self._pending.appendleft(self._owned.pop(member))
 
     def _save(self, member: Member, reply: Message) -> None:
-        point = (own := self._owned[member])[0]
+        point = (group := self._owned[member][1])[0]
         self._losses[id(point)] += reply["kind"] == "lost"
         if not (rows := _rows(reply, self._losses[id(point)])):
             return
         parcels.unpack(self._folder, reply.get("artifacts", {}))
-        own.popleft()
-        if not own:
+        group.popleft()
+        self._owned[member] = member.opening["device_id"], group
+        if not group:
             del self._owned[member]
         self._progress.advance()
         # The next point travels while this one goes to the disk, which takes about as long.

@@ -72,6 +72,9 @@ class OneWorker:
     def alive(self) -> list[str]:
         return ["this machine"]
 
+    def occupied(self) -> set[str]:
+        return set()
+
     def submit(self, worker: str, job: Message, request: Message) -> Future[Message]:
         if self._process is None or request["stop"] == 0:
             self.release()

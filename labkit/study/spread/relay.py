@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import json
+import time
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any
 
@@ -16,7 +17,7 @@ from distributed import KilledWorker, Queue
 
 from .process import LOST, Message, Process
 
-_ORPHAN_SECONDS, _ENDING_SECONDS = 120, 10
+_ORPHAN_SECONDS, _LATE_SECONDS, _ENDING_SECONDS = 120, 20, 10
 _STILL_HERE, _END = "", None
 
 
@@ -24,19 +25,29 @@ class Relay:
     """The coordinator's end. Its replica ends by itself if the calls to `keep_alive` stop."""
 
     def __init__(self, client: Any, worker: str, job: Message) -> None:
+        def relay(*arguments: Any) -> None:
+            """Local, and so sent whole: a worker would shut down on a name it could not import."""
+            from labkit.study.spread.relay import serve
+
+            serve(*arguments)
+
         self._loop = client.loop.asyncio_loop
         self._requests, self._replies = Queue(client=client), Queue(client=client)
+        self.keep_alive()
         # Never merged with a like call, and never moved to another worker. The job goes as text,
         # since Dask looks inside a task's lists and dicts for keys and further tasks.
         self._task = client.submit(
-            _serve, json.dumps(job), self._requests.name, self._replies.name, _ORPHAN_SECONDS,
+            relay, json.dumps(job), self._requests.name, self._replies.name, _ORPHAN_SECONDS,
             workers=[worker], allow_other_workers=False, pure=False, retries=0,
         )  # fmt: skip
         self._ending: asyncio.Future[Message] | None = None
-        self.started = False
+        self._submitted, self._started = time.monotonic(), False
 
     def ask(self, request: Message) -> Future[Message]:
         return asyncio.run_coroutine_threadsafe(self._ask(json.dumps(request)), self._loop)
+
+    def is_late(self) -> bool:
+        return not self._started and time.monotonic() - self._submitted > _LATE_SECONDS
 
     def keep_alive(self) -> None:
         self._requests.put(_STILL_HERE)
@@ -44,7 +55,7 @@ class Relay:
     def close(self, wait: bool) -> None:
         """With `wait`, the replica has freed its device when this returns."""
         self._requests.put(_END)
-        if wait and self.started:
+        if wait and self._started:
             with contextlib.suppress(TimeoutError, CancelledError):
                 self._task.exception(_ENDING_SECONDS)
         self._task.cancel()
@@ -63,9 +74,9 @@ class Relay:
     async def _exchange(self, text: str) -> Message:
         try:
             await self._requests.put(text)
-            if not self.started:
+            if not self._started:
                 await self._replies.get()
-                self.started = True
+                self._started = True
             return json.loads(await self._replies.get())
         except OSError:  # the scheduler has gone, which is no fault of the point's
             return LOST
@@ -82,9 +93,18 @@ class Relay:
         return LOST
 
 
-def _serve(job: str, requests_name: str, replies_name: str, orphan_seconds: float) -> None:
-    """The worker's end. It listens while a point runs, so that it can end one that hangs."""
-    requests, replies = Queue(requests_name), Queue(replies_name)
+def serve(job: str, requests_name: str, replies_name: str, orphan_seconds: float) -> None:
+    """The worker's end."""
+    with (
+        contextlib.closing(Queue(requests_name)) as requests,
+        contextlib.closing(Queue(replies_name)) as replies,
+    ):
+        if requests.qsize():  # or the coordinator closed it before this task began
+            _pass_on(json.loads(job), requests, replies, orphan_seconds)
+
+
+def _pass_on(job: Message, requests: Queue, replies: Queue, orphan_seconds: float) -> None:
+    """Listens while a point runs, so that it can end one that hangs."""
 
     def answer(text: str) -> None:
         try:
@@ -97,7 +117,7 @@ def _serve(job: str, requests_name: str, replies_name: str, orphan_seconds: floa
     # The coordinator skips the first of these. A second means that the worker restarted at the
     # same address, and that Dask is running this task again without the replica.
     replies.put(json.dumps(LOST))
-    process, ended = Process(json.loads(job)), False
+    process, ended = Process(job), False
     with ThreadPoolExecutor(1) as pool:
         try:
             with contextlib.suppress(Exception):  # the coordinator is gone, or this worker closes
@@ -107,8 +127,6 @@ def _serve(job: str, requests_name: str, replies_name: str, orphan_seconds: floa
         finally:
             ended = True
             process.kill()
-    requests.close()
-    replies.close()
 
 
 def _died(error: Exception) -> Message:

@@ -13,14 +13,19 @@ from ...results import writer
 from .process import LOST, Message
 
 _PATIENCE_SECONDS, _ROLL_CALL_SECONDS, _STARTING_SECONDS = 0.02, 0.25, 120
+_LOSSES = 3  # for each worker, outside points and with no point in between
 
 
 class Workers(Protocol):
-    """A request for stop 0 starts a new replica, and `release` ends those of some, or of all."""
+    """A request for stop 0 starts a new replica, and `release` ends those of some, or of all.
+
+    The workers that are `occupied` have yet to start theirs, for other work.
+    """
 
     environment: dict[str, str]
 
     def alive(self) -> list[str]: ...
+    def occupied(self) -> set[str]: ...
     def submit(self, worker: str, job: Message, request: Message) -> futures.Future[Message]: ...
     def release(self, workers: list[str] | None = None) -> None: ...
 
@@ -42,6 +47,7 @@ class Team:
         self._members: dict[str, Member] = {}
         self._left_out: set[str] = set()
         self._said: set[str] = set()
+        self._losses = self._most = 0
         self._called = -_ROLL_CALL_SECONDS
         self.opening: Message | None = None  # the first replica's, which the others must match
 
@@ -55,10 +61,14 @@ class Team:
                 found += [member] * (member.future is None)
         return found
 
+    def devices(self) -> set[str]:
+        """Of those that have opened the run, even if their replica is now starting anew."""
+        return {m.opening["device_id"] for m in self._members.values() if m.opening}
+
     def gather(self) -> None:
         """Let the replicas that are starting finish, so that no import runs beside a timing."""
         deadline = time.monotonic() + _STARTING_SECONDS
-        while any(m.stop < 0 for m in self._members.values()) and time.monotonic() < deadline:
+        while any(m.stop < 0 for m in self._available()) and time.monotonic() < deadline:
             list(self.replies())
 
     def send(self, member: Member, request: Message) -> None:
@@ -76,17 +86,19 @@ class Team:
             self._called, alive = time.monotonic(), self._workers.alive()
             if not alive and not self._members and not self._left_out:
                 self._say_once("Waiting for a worker")
-            for address in set(alive) - self._left_out:
+            for address in sorted(set(alive) - self._left_out):
                 self._members.setdefault(address, Member(address))
             if alive and set(alive) <= self._left_out:
                 raise ConnectionError("no worker that can run the study is left")
         for member in list(self._members.values()):
             gone = alive is not None and member.address not in alive
             if gone or (member.future and member.future.done()):
-                reply = self._result(member)
+                asked, reply = member.future is not None, self._result(member)
                 if gone:
                     del self._members[member.address]
                     self._workers.release([member.address])
+                if asked:
+                    self._count_losses(member, reply)
                 if member.stop >= 0 or self._admit(member, reply):
                     yield member, reply
                     if reply["kind"] in ("lost", "died", "end"):
@@ -99,6 +111,23 @@ class Team:
         self._left_out.add(member.address)
         self._members.pop(member.address, None)
         self._workers.release([member.address])
+
+    def _available(self) -> list[Member]:
+        occupied = self._workers.occupied()
+        return [member for member in self._members.values() if member.address not in occupied]
+
+    def _count_losses(self, member: Member, reply: Message) -> None:
+        """A cell that takes its worker down would otherwise be run for ever."""
+        self._most = max(self._most, len(self._members), 1)
+        if reply["kind"] == "rows":
+            self._losses = 0
+        elif reply["kind"] == "lost" and "point" not in member.request:
+            self._losses += 1
+            if self._losses >= _LOSSES * self._most:
+                raise ConnectionError(
+                    f"{self._losses} workers were lost while they ran the notebook's cells, "
+                    "which may need more memory than they have"
+                )
 
     def _result(self, member: Member) -> Message:
         future, member.future = member.future, None
@@ -114,8 +143,10 @@ class Team:
         if reply["kind"] == "lost":
             return False
         if reply["kind"] != "open":
-            others = [m for m in self._members.values() if m is not member]
-            if self.opening is None and (not others or reply["kind"] == "end"):
+            others = [m for m in self._available() if m is not member]
+            # Bad input would be bad anywhere, but another error may be this worker's alone.
+            anywhere = reply["kind"] == "end" and reply.get("error") in (None, "Refused")
+            if self.opening is None and (not others or anywhere):
                 return True
             self.leave_out(member, reply.get("message", "the notebook measured nothing there"))
             return False
