@@ -1,4 +1,3 @@
-import dataclasses
 import importlib.util
 import os
 
@@ -11,12 +10,9 @@ if not torch.cuda.is_available():
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # for subprocesses; tests run side by side
     torch.set_num_threads(1)
     if importlib.util.find_spec("triton"):
-        from triton.runtime.interpreter import interpreter_builder as builder
+        from interpreter_support import quicken
 
-        # Without `debug`, the interpreter computes its overflow checks and then drops them.
-        builder.options = dataclasses.replace(
-            builder.options, sanitize_overflow=builder.options.debug
-        )
+        quicken()
 
 settings.register_profile(
     "seeded",

@@ -186,7 +186,7 @@ def test_it_compiles_as_one_graph_and_appends_in_place(device, dynamic):
     assert counter.frame_count <= 3
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", [pytest.param("cpu", marks=pytest.mark.slow), *DEVICES[1:]])
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("cut_inside", [False, True])
 def test_inductor_appends_to_caches_that_are_views_of_one_tensor(device, dynamic, cut_inside):
