@@ -27,5 +27,5 @@ test-slow: .venv/.ready
 	$(BIN)/python -m pip install --quiet --no-compile $(TORCH)
 	$(BIN)/python -m pip install --quiet --no-compile --editable '.[dev]'
 	@# On every core, where pip uses one. Some packages hold files for a later Python, which fail.
-	$(BIN)/python -m compileall -qq -j 0 .venv/lib || true
+	$(BIN)/python -m compileall -qq -j 0 .venv/lib labkit || true
 	touch $@

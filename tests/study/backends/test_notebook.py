@@ -7,6 +7,7 @@ from labkit.study.parameters import Refused
 STUDY = "attention_backends"
 
 
+@pytest.mark.slow
 def test_a_folders_model_is_measured_and_redrawn(tmp_path):
     model_of(implementation="eager").save_pretrained(tmp_path / "my_$model")
     found = by_command(STUDY, tmp_path / "a", model=tmp_path / "my_$model", padding=0.25)
