@@ -130,12 +130,12 @@ class SuiteWriter:
 
         mine = [row for row in rows if row["suite"] == suite]
         again = {self._key(row) for row in mine if row["status"] == "failed"}
-        self._done = {self._key(row) for row in mine} - again
-        self._devices = {self._key(row): row["device_id"] for row in mine}
+        # Each finished point, with the device that measured it.
+        self._done = {key: row["device_id"] for row in mine if (key := self._key(row)) not in again}
         if self._done and record["suites"].get(suite, {}).get("code_hash") != code_hash:
             raise ValueError(f"the code of suite {suite} has changed since {folder}: {_ADVICE}")
         self._order = {self._key(point): place for place, point in enumerate(points)}
-        if (gone := self._done - self._order.keys()) and not has_chosen_points(record):
+        if (gone := self._done.keys() - self._order.keys()) and not has_chosen_points(record):
             shown = describe({k: v for k, v in zip(self.columns, min(gone), strict=True) if v})
             raise ValueError(
                 f"suite {suite} of {folder} has {shown}, which this sweep lacks. "
@@ -150,7 +150,7 @@ class SuiteWriter:
 
     def measured_on(self, point: Point) -> str | None:
         """The device of a point that the run had before this sweep began."""
-        return self._devices[key] if (key := self._key(point)) in self._done else None
+        return self._done.get(self._key(point))
 
     def begin(self, point: Point) -> None:
         """Name the point in run.json, for whoever finds the run dead."""

@@ -24,6 +24,7 @@ from .catalog import Notebook
 from .endings import Ended, how_to_resume
 from .parameters import Refused
 from .provenance import PACKAGE
+from .signals import handled_by
 
 # The folder that holds labkit goes last on the path: a fallback that shadows nothing.
 _START_KERNEL = (
@@ -81,22 +82,17 @@ def _run(
 
     for name in ("papermill", "traitlets"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
-    previous = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        # In the main thread, papermill would take the signals and report Ctrl-C as success.
-        with ThreadPoolExecutor(1) as pool:
-            running = pool.submit(
-                papermill.execute_notebook, source, result, parameters, kernel_name="python3",
-                language="python", progress_bar=False, kernel_manager_class=ThisPython,
-            )  # fmt: skip
-            while not running.done():
-                with contextlib.suppress(TimeoutError):
-                    running.exception(timeout=0.1)
-                if signals:
-                    _kill(kernels)
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+    # In the main thread, papermill would take the signals and report Ctrl-C as success.
+    with handled_by(stop), ThreadPoolExecutor(1) as pool:
+        running = pool.submit(
+            papermill.execute_notebook, source, result, parameters, kernel_name="python3",
+            language="python", progress_bar=False, kernel_manager_class=ThisPython,
+        )  # fmt: skip
+        while not running.done():
+            with contextlib.suppress(TimeoutError):
+                running.exception(timeout=0.1)
+            if signals:
+                _kill(kernels)
     if signals:
         raise Ended(f"interrupted{how_to_resume(folder, 'interrupted')}", 128 + signals[0])
     if isinstance(running.exception(), DeadKernelError):

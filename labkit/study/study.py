@@ -6,7 +6,6 @@ import contextlib
 import copy
 import itertools
 import json
-import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
@@ -33,6 +32,7 @@ from ..results.reader import check_run, read_record
 from ..results.rows import ARTIFACTS, COLUMNS, FAULTS
 from ..results.writer import describe
 from . import context, own_modules, provenance
+from .allowance import Allowance
 from .cells import check_injected
 from .notebook_code import sweep_sources
 from .parameters import Param, Refused, common_parameters, resolve
@@ -75,7 +75,7 @@ class Study:
         values = resolve(declared, self._typed)
         self._suites, self._id = suites, None
         self._tracked: dict[str, Path] = {}
-        self._clock: float | None = None
+        self._allowance = Allowance(values["max_seconds"])
         self.measuring = values["recorded"] is None
         self.folder: Path = (values["out"] or provenance.new_out()) / name
         with self.checking():
@@ -291,10 +291,9 @@ class Study:
 
     def _has_time(self) -> bool:
         """The first point always runs, so that every attempt makes progress."""
-        if self._clock is None:
-            self._clock = time.monotonic()
-            return True
-        return time.monotonic() - self._clock < (self.parameters.max_seconds or float("inf"))
+        left = self._allowance.left()
+        self._allowance.start()
+        return left
 
     def _export(self, name: str, files: Mapping[str, bytes | str]) -> None:
         with self._holding():

@@ -4,13 +4,14 @@ import random
 from concurrent.futures import Future
 
 import pytest
+from run_support import RECORD
 
 from labkit.results import read_run, writer
+from labkit.study.allowance import Allowance
 from labkit.study.spread import team
-from labkit.study.spread.dealer import Allowance, Dealer
+from labkit.study.spread.dealer import Dealer
 from labkit.study.spread.process import LOST
 
-RECORD = {"study": "toy", "preset": "smoke", "parameters": {}, "device": "cpu"}
 POINTS = [{"size": size, "kind": kind} for size in range(4) for kind in "xyz"]
 SWEEP = {"kind": "sweep", "suite": "main", "code_hash": "1", "compared": ["kind"]}
 SWEEP |= {"points": POINTS, "artifacts": {}}

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...bench.progress import say
 from ..parameters import Refused
+from ..signals import handled_by
 from .process import TUNING, Message
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ class DaskWorkers:
         self._client, self._wait_seconds = client, wait_seconds
         self._beat = self._seen = time.monotonic()
         self._relays: dict[str, Relay] = {}  # by worker
-        self._occupied: set[str] = set()
+        self._announced: set[str] = set()  # as occupied
 
     def alive(self) -> list[str]:
         with self._connected():
@@ -37,7 +38,9 @@ class DaskWorkers:
                 self._beat = now
                 for relay in self._relays.values():
                     relay.keep_alive()
-        self.occupied()
+        for worker in sorted((late := self.occupied()) - self._announced):
+            say(f"{worker} is busy with other work, and joins when it is free")
+        self._announced = late
         if workers:
             self._seen = now
         elif now - self._seen > self._wait_seconds:
@@ -45,11 +48,7 @@ class DaskWorkers:
         return workers
 
     def occupied(self) -> set[str]:
-        late = {worker for worker, relay in self._relays.items() if relay.is_late()}
-        for worker in sorted(late - self._occupied):
-            say(f"{worker} is busy with other work, and joins when it is free")
-        self._occupied = late
-        return late
+        return {worker for worker, relay in self._relays.items() if relay.is_late()}
 
     def submit(self, worker: str, job: Message, request: Message) -> Future[Message]:
         from .relay import Relay
@@ -116,7 +115,8 @@ def dask_workers(
         logging.getLogger(name).setLevel(logging.CRITICAL)
     with contextlib.ExitStack() as stack:
         stack.callback(_restore, dict(os.environ))  # starting workers sets their variables here too
-        with _ignoring_ctrl_c():
+        # Workers that start meanwhile ignore Ctrl-C for good, and so leave it to us to end them.
+        with handled_by(signal.SIG_IGN, [signal.SIGINT]):
             target = scheduler or stack.enter_context(_local_cluster(distributed, gpus))
         try:
             client = distributed.Client(target, timeout=_CONNECT_SECONDS, set_as_default=False)
@@ -126,16 +126,6 @@ def dask_workers(
             raise Refused(f"Dask cannot use {scheduler}: {error}") from None
         stack.callback(client.close)
         yield DaskWorkers(client, environment, wait_seconds)
-
-
-@contextlib.contextmanager
-def _ignoring_ctrl_c() -> Iterator[None]:
-    """Processes that start meanwhile ignore it for good, and so leave it to us to end them."""
-    before = signal.signal(signal.SIGINT, signal.SIG_IGN)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, before)
 
 
 def _restore(environment: dict[str, str]) -> None:

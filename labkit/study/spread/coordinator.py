@@ -5,8 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-import signal
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +13,13 @@ from ...bench.progress import say
 from ...results import writer
 from ...results.exports import write_exports
 from ...results.rows import CHOSEN
+from ..allowance import Allowance
 from ..catalog import Notebook
 from ..endings import Ended, how_to_resume
 from ..parameters import Refused
+from ..signals import handled_by
 from . import parcels
-from .dealer import Allowance, Dealer, arrival
+from .dealer import Dealer, arrival
 from .process import Message
 from .team import Member, Team, Workers
 
@@ -37,7 +38,7 @@ def execute_spread(
     job |= {"import_paths": notebook.import_paths()}
     run = _Run(Team(workers, job), notebook.name, out)
     try:
-        with _interruptible(), contextlib.ExitStack() as held:
+        with handled_by(_interrupt), contextlib.ExitStack() as held:
             run.measure(held, choose)
     except _Signalled as signalled:
         message = f"interrupted{how_to_resume(run.folder, 'interrupted')}"
@@ -120,14 +121,5 @@ class _Signalled(BaseException):
     pass
 
 
-@contextlib.contextmanager
-def _interruptible() -> Iterator[None]:
-    def stop(number: int, _: Any) -> None:
-        raise _Signalled(number)
-
-    before = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+def _interrupt(number: int, _: Any) -> None:
+    raise _Signalled(number)

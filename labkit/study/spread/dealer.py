@@ -3,34 +3,28 @@
 from __future__ import annotations
 
 import json
-import time
 from collections import Counter, defaultdict, deque
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...bench.progress import Progress, say
 from ...results import Row, writer
 from ...results.reader import artifact_names
 from ...results.rows import RECORD, RESULTS, SAMPLES
+from ..allowance import Allowance
 from . import parcels
 from .process import Message
 from .team import Member, Team
 
-Group = deque[writer.Point]  # what is left of some points that are compared
 _ATTEMPTS = 2  # of a point whose worker is lost, in case the point is why
 
 
-class Allowance:
-    """A run's `max_seconds`, counted from its first point."""
+@dataclass(eq=False)
+class Group:
+    """What is left of some points that are compared, and the device of the last one saved."""
 
-    def __init__(self, seconds: float | None = None) -> None:
-        self._seconds = seconds or float("inf")
-        self._deadline: float | None = None
-
-    def start(self) -> None:
-        self._deadline = self._deadline or time.monotonic() + self._seconds
-
-    def left(self) -> bool:
-        return self._deadline is None or time.monotonic() < self._deadline
+    points: deque[writer.Point] = field(default_factory=deque)
+    device: str | None = None
 
 
 def arrival(folder: Path, stop: int) -> Message:
@@ -48,18 +42,18 @@ class Dealer:
         self._saver = writer.SuiteWriter(
             folder, sweep["suite"], sweep["points"], sweep["code_hash"]
         )
-        groups: defaultdict[str, Group] = defaultdict(deque)
-        devices: dict[str, str] = {}
+        groups: defaultdict[str, Group] = defaultdict(Group)
         for point in sweep["points"]:
             rest = {name: x for name, x in point.items() if name not in sweep["compared"]}
-            key = json.dumps(rest, sort_keys=True)
+            group = groups[json.dumps(rest, sort_keys=True)]
             if (device := self._saver.measured_on(point)) is None:
-                groups[key].append(point)
+                group.points.append(point)
             else:
-                devices[key] = device
-        self._fresh = deque(group for key, group in groups.items() if key not in devices)
-        self._begun = [(devices[key], group) for key, group in groups.items() if key in devices]
-        self._owned: dict[Member, tuple[str | None, Group]] = {}  # with its last point's device
+                group.device = device
+        left = [group for group in groups.values() if group.points]
+        self._fresh = deque(group for group in left if group.device is None)
+        self._begun = [group for group in left if group.device is not None]
+        self._owned: dict[Member, Group] = {}
         self._busy: set[Member] = set()
         self._losses: Counter[int] = Counter()
         total = len(sweep["points"])
@@ -82,11 +76,11 @@ class Dealer:
         return bool(self._fresh or self._begun or self._owned)
 
     def _take_back(self, member: Member) -> None:
-        device, group = self._owned.pop(member)
-        if device is None:
+        group = self._owned.pop(member)
+        if group.device is None:
             self._fresh.appendleft(group)
         else:
-            self._begun.append((device, group))
+            self._begun.append(group)
 
     def _occupy(self, member: Member) -> None:
         # The run's first point is alone, since it may make what the others share.
@@ -101,24 +95,31 @@ class Dealer:
         found = member in self._owned or self._fresh or self._inherited(member)
         return bool(found) and self._allowance.left()
 
-    def _inherited(self, member: Member) -> tuple[str, Group] | None:
+    def _inherited(self, member: Member) -> Group | None:
         """A group that began on this device. Last of all, one whose device has not come back."""
-        own = [begun for begun in self._begun if begun[0] == member.opening["device_id"]]
-        orphans = (begun for begun in self._begun if begun[0] not in self._team.devices())
-        return own[0] if own else None if self._fresh else next(orphans, None)
+        for group in self._begun:
+            if group.device == member.opening["device_id"]:
+                return group
+        if self._fresh:
+            return None
+        present = self._team.devices()
+        return next((group for group in self._begun if group.device not in present), None)
+
+    def _claim(self, member: Member) -> Group:
+        if (group := self._inherited(member)) is None:
+            return self._fresh.popleft()
+        self._begun.remove(group)
+        if group.device != (device := member.opening["device_id"]):
+            say(
+                f"labkit: {writer.describe(group.points[0])} goes to {device},"
+                f" but is compared with a point from {group.device}, which is not in the cluster"
+            )
+        return group
 
     def _deal(self, member: Member) -> writer.Point:
-        if member not in self._owned and (begun := self._inherited(member)):
-            self._begun.remove(begun)
-            self._owned[member] = begun
-            if begun[0] != member.opening["device_id"]:
-                say(
-                    f"labkit: {writer.describe(begun[1][0])} goes to {member.opening['device_id']},"
-                    f" but is compared with a point from {begun[0]}, which is not in the cluster"
-                )
-        elif member not in self._owned:
-            self._owned[member] = None, self._fresh.popleft()
-        point = self._owned[member][1][0]
+        if member not in self._owned:
+            self._owned[member] = self._claim(member)
+        point = self._owned[member].points[0]
         self._allowance.start()
         self._progress.begin(f"{writer.describe(point)} on {member.opening['device_id']}")
         self._send(member, {"stop": self._stop, "point": point})
@@ -139,14 +140,14 @@ class Dealer:
             self._team.leave_out(member, reply.get("message", "its code differs"))
 
     def _save(self, member: Member, reply: Message) -> None:
-        point = (group := self._owned[member][1])[0]
+        point = (group := self._owned[member]).points[0]
         self._losses[id(point)] += reply["kind"] == "lost"
         if not (rows := _rows(reply, self._losses[id(point)])):
             return
         parcels.unpack(self._folder, reply.get("artifacts", {}))
-        group.popleft()
-        self._owned[member] = member.opening["device_id"], group
-        if not group:
+        group.points.popleft()
+        group.device = member.opening["device_id"]
+        if not group.points:
             del self._owned[member]
         self._progress.advance()
         # The next point travels while this one goes to the disk, which takes about as long.

@@ -32,6 +32,10 @@ _START = (
 )
 
 
+def died(error: Exception) -> Message:
+    return {"kind": "died", "message": f"{type(error).__name__}: {error}"}
+
+
 class Process:
     def __init__(self, job: Message) -> None:
         self._scratch = tempfile.mkdtemp(prefix="labkit-")

@@ -15,7 +15,7 @@ from typing import Any
 
 from distributed import KilledWorker, Queue
 
-from .process import LOST, Message, Process
+from .process import LOST, Message, Process, died
 
 _ORPHAN_SECONDS, _LATE_SECONDS, _ENDING_SECONDS = 120, 20, 10
 _STILL_HERE, _END = "", None
@@ -33,7 +33,7 @@ class Relay:
 
         self._loop = client.loop.asyncio_loop
         self._requests, self._replies = Queue(client=client), Queue(client=client)
-        self.keep_alive()
+        self.keep_alive()  # `serve` takes an empty queue for one that was closed
         # Never merged with a like call, and never moved to another worker. The job goes as text,
         # since Dask looks inside a task's lists and dicts for keys and further tasks.
         self._task = client.submit(
@@ -89,7 +89,7 @@ class Relay:
         except (KilledWorker, CancelledError):
             pass
         except Exception as error:
-            return _died(error)
+            return died(error)
         return LOST
 
 
@@ -110,7 +110,7 @@ def _pass_on(job: Message, requests: Queue, replies: Queue, orphan_seconds: floa
         try:
             reply = process.ask(json.loads(text))
         except Exception as error:
-            reply = _died(error)
+            reply = died(error)
         if not ended:
             replies.put(json.dumps(reply))
 
@@ -127,7 +127,3 @@ def _pass_on(job: Message, requests: Queue, replies: Queue, orphan_seconds: floa
         finally:
             ended = True
             process.kill()
-
-
-def _died(error: Exception) -> Message:
-    return {"kind": "died", "message": f"{type(error).__name__}: {error}"}

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from ...bench.progress import say
 from ...results import writer
-from .process import LOST, Message
+from .process import LOST, Message, died
 
 _PATIENCE_SECONDS, _ROLL_CALL_SECONDS, _STARTING_SECONDS = 0.02, 0.25, 120
 _LOSSES = 3  # for each worker, outside points and with no point in between
@@ -136,7 +136,7 @@ class Team:
         try:
             return future.result()
         except Exception as error:
-            return {"kind": "died", "message": f"{type(error).__name__}: {error}"}
+            return died(error)
 
     def _admit(self, member: Member, reply: Message) -> bool:
         """Take a reply to stop 0. Returns whether it is the coordinator's to act on."""
