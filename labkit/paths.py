@@ -51,6 +51,17 @@ def notebook_folders(notebook: Path) -> list[Path]:
     return list(dict.fromkeys([*places, *(workbook / "notebooks" for workbook in workbooks)]))
 
 
+def find_recorded(path: Path | str) -> Path:
+    """Where a recorded run is, given its folder as the user typed it.
+
+    A relative path is looked for from the current folder, then from the workbook's root, and then
+    among labkit's own recorded runs. One that is nowhere is returned as it is, for the error.
+    """
+    typed = Path(os.path.expanduser(path))
+    places = (typed, home() / typed, WORKBOOK / typed)
+    return next(filter(os.path.exists, places), typed)
+
+
 def new_out() -> Path:
     """Name a new folder under `runs/`, after the present time."""
     name = f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}"

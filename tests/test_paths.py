@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from labkit.paths import public_path, public_text, shell_path
+from labkit.paths import WORKBOOK, find_recorded, public_path, public_text, shell_path
 
 
 @pytest.fixture
@@ -31,3 +31,17 @@ def test_text_loses_its_paths_and_nothing_else(home):
     )
     plain = "</var>, 3 GB/s, 1 /s, a / b, matmul/1/64, https://host/tmp/a, /no/such/folder"
     assert public_text(plain) == plain
+
+
+def test_a_recorded_run_is_found_from_here_then_from_the_root_then_in_labkit(home, monkeypatch):
+    root, typed = home / "project", "figures/h100/roofline"
+    (root / "start.ipynb").touch()
+    (root / "notebooks").mkdir()
+    monkeypatch.chdir(root / "notebooks")
+    assert find_recorded(typed) == WORKBOOK / typed
+    for nearer in (root / typed, root / "notebooks" / typed):
+        nearer.mkdir(parents=True)
+        assert find_recorded(typed).resolve() == nearer
+    assert find_recorded(f"../{typed}").resolve() == root / typed
+    assert find_recorded(f"~/project/{typed}") == root / typed
+    assert find_recorded("no/such/run") == Path("no/such/run")
