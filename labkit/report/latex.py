@@ -42,6 +42,7 @@ _SPELT = _TEXT | {c: f"${code}$" for c, code in _MATH.items()}
 # LaTeX's default fonts have these, and European letters with these accents.
 _DIRECT = "¡£§©®¼½¾¿ÆØßæøŁłŒœ—‘’“”†‡•…€™"
 _ACCENTS = "\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327"
+_UNSAFE_IN_LABEL = re.compile(r"[^A-Za-z0-9_.:-]")
 
 
 class Latex(str):
@@ -58,6 +59,23 @@ def latex_text(text: str) -> str:
         warn(f"pdflatex may not set {' '.join(unknown)} in {text!r}; {advice}", stacklevel=2)
     pieces = re.split(r"(?<=[-–])(?=[-–])|(?<=')(?=')", text)  # which TeX would join
     return "{}".join("".join(_SPELT.get(c, c) for c in piece) for piece in pieces)
+
+
+def latex_label(kind: str, study: str, name: str) -> str:
+    """Name a figure or table for `\\ref`, as in `tab:split_kv:summary`."""
+    return ":".join([kind[:3], study, name])
+
+
+def latex_caption(caption: str, label: str = "") -> str:
+    """Write the `\\caption`, and the `\\label` if there is one."""
+    lines = [rf"\caption{{{latex_text(caption)}}}"]
+    if label:
+        lines.append(rf"\label{{{_UNSAFE_IN_LABEL.sub(_as_code, label)}}}")
+    return "\n".join(lines)
+
+
+def _as_code(found: re.Match[str]) -> str:
+    return f"+{ord(found[0]):x}+"
 
 
 def _is_direct(character: str) -> bool:

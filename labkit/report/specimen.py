@@ -28,7 +28,7 @@ def render_specimen(
         for name in own:
             if name.endswith(".pdf"):
                 lines.append(rf"\bigskip\includegraphics{{{folder}/{name}}}\par")
-            elif name.endswith(".tex") and name != "numbers.tex":
+            elif name.endswith(".tex") and name != "numbers.tex" and ".caption." not in name:
                 lines.append(rf"\input{{{folder}/{name}}}")
         lines.append(r"\clearpage")
     return _OPENING + "\n".join([*lines, r"\end{document}", ""])

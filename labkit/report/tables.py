@@ -12,7 +12,7 @@ import pandas as pd
 from ..errors import is_number
 from ..files.writing import csv_text
 from ..results.values import unwrapped
-from .latex import Latex, latex_text
+from .latex import Latex, latex_caption, latex_text
 
 _MISSING = "–"
 # Spreadsheets skip blanks and invisible characters before a formula, and take full-width signs.
@@ -48,7 +48,7 @@ def markdown_paragraph(text: str) -> str:
     return re.sub(r"^(?=[#+=-])|^\d+(?=[.)](?: |$))", r"\g<0>\\", markdown_text(text))
 
 
-def render_table(table: pd.DataFrame, caption: str = "") -> dict[str, str]:
+def render_table(table: pd.DataFrame, caption: str = "", label: str = "") -> dict[str, str]:
     """Return the files' contents by their suffix. A named index becomes the first columns."""
     if table.empty:
         raise ValueError("the table has no rows: check the filter that chose them")
@@ -61,7 +61,7 @@ def render_table(table: pd.DataFrame, caption: str = "") -> dict[str, str]:
     shown = [[_shown(x) for x in row] for row in rows]
     return {
         "csv": _csv([header, *rows]),
-        "tex": _latex(header, shown, right, caption),
+        "tex": _latex(header, shown, right, caption, label),
         "md": _markdown(header, shown, right, caption),
     }
 
@@ -92,7 +92,9 @@ def _csv(rows: list[Any]) -> str:
     return csv_text(map(cell, row) for row in rows)
 
 
-def _latex(header: list[str], rows: list[list[str]], right: list[bool], caption: str) -> str:
+def _latex(
+    header: list[str], rows: list[list[str]], right: list[bool], caption: str, label: str
+) -> str:
     columns = "".join("r" if flag else "l" for flag in right)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     padding = 3 * len(header)
@@ -104,7 +106,7 @@ def _latex(header: list[str], rows: list[list[str]], right: list[bool], caption:
     lines += [r"\bottomrule", r"\end{tabular}"]
     if caption:
         opening = [r"\begin{table*}", r"\centering\footnotesize\setlength{\tabcolsep}{4pt}"]
-        lines = [*opening, rf"\caption{{{latex_text(caption)}}}", *lines, r"\end{table*}"]
+        lines = [*opening, latex_caption(caption, label), *lines, r"\end{table*}"]
     return "\n".join(lines) + "\n"
 
 

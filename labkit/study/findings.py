@@ -1,4 +1,4 @@
-"""findings.md: a study's own paragraphs, between what a reader must know of the run."""
+"""findings.md: a study's own paragraphs, and then what a reader must know of the run."""
 
 from __future__ import annotations
 
@@ -10,15 +10,14 @@ from .endings import reasons, unfinished_suites
 
 
 def render_findings(run: Run, paragraphs: Iterable[str]) -> str:
-    """The device and versions, then `paragraphs`, the run's warnings, and what it lacks."""
+    """The answer and the other `paragraphs`, the warnings, what is lacking, and the device."""
     record = run.record
-    versions = record.get("versions", {})
-    stack = ", ".join(f"{name} {version}" for name, version in versions.items() if version)
-    opening = [f"{record['device']}; preset {record['preset']}; {stack}."]
+    paragraphs = list(paragraphs)
     if unfinished := unfinished_suites(record):
-        opening.append(f"This run is incomplete: points are missing in {', '.join(unfinished)}.")
+        notice = f"This run is incomplete: points are missing in {', '.join(unfinished)}."
+        paragraphs.insert(1, notice)  # straight after the answer, which it qualifies
     blocks = [f"# {markdown_text(record['study'])}: findings"]
-    blocks += map(markdown_paragraph, [*opening, *paragraphs])
+    blocks += map(markdown_paragraph, paragraphs)
     lists = {
         "Warnings": record.get("warnings", []),
         "Not measured": reasons(run.results[run.results["status"] != "ok"]),
@@ -27,4 +26,8 @@ def render_findings(run: Run, paragraphs: Iterable[str]) -> str:
         if items:
             blocks.append(f"## {heading}")
             blocks.append("\n".join(f"- {markdown_paragraph(item)}" for item in items))
+    versions = record.get("versions", {})
+    stack = ", ".join(f"{name} {version}" for name, version in versions.items() if version)
+    blocks.append("## Measured on")
+    blocks.append(markdown_paragraph(f"{record['device']}; preset {record['preset']}; {stack}."))
     return "\n\n".join(blocks) + "\n"

@@ -120,6 +120,10 @@ class RunFolder:
         self._drawn |= dict.fromkeys(files, self._cell)
         list_only(self.path, self._drawn)
 
+    def has_drawn(self, name: str) -> bool:
+        """Whether this execution has drawn that file, and has not withdrawn it."""
+        return name in self._drawn
+
     def remove_withdrawn(self) -> None:
         say_kept(remove_exports(self.path, self._drawn, overwrite=self._overwrite))
 

@@ -25,12 +25,14 @@ from ..errors import Refused
 from ..hardware.device import device_name, resolve_device
 from ..hardware.sensors import driver_version
 from ..paths import new_out, public_text, public_value
-from ..report.figures import render_figure
-from ..report.latex import Latex
+from ..report.contents import CONTENTS, render_contents
+from ..report.figure_files import figure_files
+from ..report.latex import Latex, latex_label
 from ..report.numbers import render_macros, shown_numbers
-from ..report.tables import render_table
+from ..report.tables import markdown_paragraph, render_table
 from ..results import Run, read_run, writer
 from ..results.artifacts import is_artifact_name
+from ..results.exports import Files
 from ..results.points import distinct_points
 from ..results.reader import STUDY_NAME, check_run, read_record
 from ..results.rows import ARTIFACTS
@@ -61,6 +63,7 @@ class Study:
         namespace: The notebook's `globals()`, which hold the values that the user gave.
         suites: The names of its experiments. Each has one sweep.
         parameters: The study's own parameters, besides those that every study has.
+        question: What the study asks, which is the notebook's title. A report opens with it.
 
     Attributes:
         parameters: The final value of each parameter, as an attribute.
@@ -78,6 +81,7 @@ class Study:
         *,
         suites: Sequence[str],
         parameters: Mapping[str, Param],
+        question: str = "",
     ) -> None:
         declared = {**common_parameters(suites), **parameters}
         check_injected(namespace.get("In", ()), declared)
@@ -100,6 +104,8 @@ class Study:
 
         self._namespace = namespace
         self._suites = suites
+        self._question = public_text(question)
+        self._items: dict[str, tuple[str, str]] = {}  # by one of its files, a kind and a name
         self._executor = context.executor or Executor()
         self._run_folder = RunFolder(
             self.folder, self._open, measuring=self.measuring, overwrite=values["overwrite"]
@@ -179,16 +185,30 @@ class Study:
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
 
-    def save_figure(self, name: str, figure: Figure) -> None:
-        """Write `<name>.pdf` and `<name>.png`, and show the figure."""
-        files = render_figure(figure, context.figure_formats)
-        self._export(name, files)
-        display(Image(files["png"], width=round(_SCREEN_PIXELS_PER_INCH * figure.get_figwidth())))
+    def save_figure(self, name: str, figure: Figure, caption: str = "") -> None:
+        """Write `<name>.pdf` and `<name>.png`, and show the figure above its caption.
+
+        The caption goes to `<name>.caption.txt`, and with a label to `<name>.caption.tex`.
+        """
+        caption = _public_caption(caption)
+        label = latex_label("figure", self.name, name)
+        files = figure_files(name, figure, caption, label, context.figure_formats)
+        self._items[f"{name}.png"] = ("figure", name)
+        self._export(files)
+        width = round(_SCREEN_PIXELS_PER_INCH * figure.get_figwidth())
+        display(Image(files[f"{name}.png"], width=width))
+        if caption:
+            display(Markdown(markdown_paragraph(caption)))
 
     def save_table(self, name: str, table: pd.DataFrame, caption: str = "") -> None:
-        """Write `<name>.csv`, `.tex` and `.md`, and show the table."""
-        files = render_table(table, caption if isinstance(caption, Latex) else public_text(caption))
-        self._export(name, files)
+        """Write `<name>.csv`, `.tex` and `.md`, and show the table.
+
+        With a caption, the LaTeX is a float with a label. Without one, it is a bare `tabular`.
+        """
+        label = latex_label("table", self.name, name)
+        files = render_table(table, _public_caption(caption), label)
+        self._items[f"{name}.md"] = ("table", name)
+        self._export({f"{name}.{suffix}": text for suffix, text in files.items()})
         display(Markdown(files["md"]))
 
     def save_numbers(self, numbers: Mapping[str, Any]) -> None:
@@ -197,8 +217,8 @@ class Study:
         Text is kept as it is, a number gets three figures, and `None` or NaN is left out.
         """
         shown = shown_numbers(numbers)
-        files = {"json": json.dumps(shown, indent=1) + "\n"}
-        self._export("numbers", files | {"tex": render_macros({self.name: shown})})
+        macros = render_macros({self.name: shown})
+        self._export({"numbers.json": json.dumps(shown, indent=1) + "\n", "numbers.tex": macros})
 
     def explore(self, metric: str | None = None, suite: str | None = None, **where: Any) -> None:
         """In JupyterLab, show an explorer of the study's runs that opens on this selection.
@@ -214,11 +234,12 @@ class Study:
     def save_findings(self, paragraphs: Iterable[str]) -> None:
         """Write plain-text paragraphs to `findings.md`, and show them.
 
-        The run's warnings follow, and what it lacks.
+        The first is the answer to the study's question. The run's warnings follow the last, with
+        what it lacks and what it was measured on.
         """
         self._paragraphs = [public_text(paragraph) for paragraph in paragraphs]
         text = render_findings(self.read(), self._paragraphs)
-        self._export("findings", {"md": text})
+        self._export({"findings.md": text})
         self._warnings_in_findings = len(self._run_folder.warnings)
         display(Markdown(text))
 
@@ -229,7 +250,8 @@ class Study:
         """
         has_later_warnings = len(self._run_folder.warnings) > self._warnings_in_findings
         if self._paragraphs is not None and has_later_warnings:
-            self._export("findings", {"md": render_findings(self.read(), self._paragraphs)})
+            self._export({"findings.md": render_findings(self.read(), self._paragraphs)})
+        self._export({})  # a cell that was run again may have withdrawn some of the contents
         with self._held():
             self._run_folder.remove_withdrawn()
             if not context.quiet:
@@ -303,11 +325,24 @@ class Study:
                 if was_running or not isinstance(error, Refused):
                     self._run_folder.mark_stopped_by(error)
 
-    def _export(self, name: str, files: Mapping[str, bytes | str]) -> None:
-        """Write `<name>.<suffix>` for each suffix in `files`."""
-        if self._executor.keeps_drawing:
+    def _export(self, files: Files) -> None:
+        """Write the files, and the contents as they then are."""
+        if not self._executor.keeps_drawing:
+            return
+        items = [
+            item
+            for file, item in self._items.items()
+            if file in files or self._run_folder.has_drawn(file)
+        ]
+        if self._question or items:
+            files = {**files, CONTENTS: render_contents(self._question, items)}
+        if files:
             with self._held():
-                self._run_folder.draw({f"{name}.{suffix}": files[suffix] for suffix in files})
+                self._run_folder.draw(files)
+
+
+def _public_caption(caption: str) -> str:
+    return caption if isinstance(caption, Latex) else public_text(caption)
 
 
 def _checked_points(suite: str, points: Iterable[Point], compared: Sequence[str]) -> list[Point]:

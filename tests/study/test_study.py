@@ -213,9 +213,7 @@ def test_warnings_are_kept_with_the_run_and_redrawn_with_it(tmp_path):
     study.finish()
     assert study.read().record["warnings"] == ["before .../x.csv", "during a point", "late"]
     findings = (study.folder / "findings.md").read_text()
-    assert findings.endswith(
-        "\\## Text\n\n## Warnings\n\n- before .../x.csv\n- during a point\n- late\n"
-    )
+    assert "\\## Text\n\n## Warnings\n\n- before .../x.csv\n- during a point\n- late\n" in findings
 
     again = start(tmp_path / "b", recorded=study.folder)
     warn("on the laptop that redraws")
@@ -230,7 +228,12 @@ def test_only_what_the_notebook_now_draws_stays(tmp_path, capfd):
         study = start(tmp_path)
         study.sweep("main", POINTS, draw)
         study.save_table(name, pd.DataFrame({"a": [1]}))
-        assert exports(study.folder) == [f"{name}.{kind}" for kind in ("csv", "md", "tex")]
+        assert exports(study.folder) == [
+            "contents.json",
+            f"{name}.csv",
+            f"{name}.md",
+            f"{name}.tex",
+        ]
         study.finish()
         (study.folder / "old.tex").write_text("edited")
     assert [path.name for path in study.folder.glob("old.*")] == ["old.tex"]
