@@ -15,7 +15,7 @@ from .counters import RANGE_PREFIX, read_counters
 from .energy import measure_draw
 from .intervals import mean_row, share_row
 from .memory import peak_memory, require_memory, storage_bytes
-from .outcomes import WrongResult, failure_row, relative_error
+from .outcomes import WrongResult, failure_row, relative_error, unsupported_on_error
 from .probes import load_latency, memory_probe, read_bandwidth
 from .profiling import tracing
 from .progress import say
@@ -70,4 +70,5 @@ __all__ = [
     "time_sustained",
     "time_variants",
     "tracing",
+    "unsupported_on_error",
 ]

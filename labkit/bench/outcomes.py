@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 from ..errors import Unsupported
+from ..hardware.device import synchronize
 from ..paths import public_text
 from ..results import Row
 
@@ -44,7 +48,29 @@ def failure_row(variant: str, metric: str, error: Exception) -> Row:
     if isinstance(error, Unsupported | WrongResult):
         status = "unsupported" if isinstance(error, Unsupported) else "wrong"
         return Row(variant, metric, status=status, note=message or status)
-    is_memory_error = isinstance(error, torch.OutOfMemoryError | MemoryError)
-    cpu_allocator_failed = "can't allocate memory" in message  # a plain RuntimeError
-    status = "out_of_memory" if is_memory_error or cpu_allocator_failed else "failed"
+    status = "out_of_memory" if _is_out_of_memory(error) else "failed"
     return Row(variant, metric, status=status, note=f"{type(error).__name__}: {message}")
+
+
+@contextlib.contextmanager
+def unsupported_on_error(device: torch.device) -> Iterator[None]:
+    """Inside, an error becomes `Unsupported`, with its reason. Call a user's function in here.
+
+    `WrongResult` and running out of memory stay as they are. So does a fault that leaves `device`
+    unusable, such as an illegal address, since nothing can be measured after it.
+    """
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        synchronize(device)  # after a fault, this raises it again
+        if isinstance(error, Unsupported | WrongResult) or _is_out_of_memory(error):
+            raise
+        if isinstance(error, NotImplementedError) and str(error):
+            raise Unsupported(str(error)) from error
+        raise Unsupported(f"{type(error).__name__}: {error}".removesuffix(": ")) from error
+    synchronize(device)  # a kernel's fault shows only now, and must not be blamed on the next
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    cpu_allocator_failed = "can't allocate memory" in str(error)  # a plain RuntimeError
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or cpu_allocator_failed

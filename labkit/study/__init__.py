@@ -6,12 +6,20 @@ from typing import TYPE_CHECKING, Any
 from .parameters import Param
 
 if TYPE_CHECKING:
+    from .contestants import Contestant, load_contestants, track_contestants
     from .study import Study
 
-__all__ = ["Param", "Study"]
+__all__ = ["Contestant", "Param", "Study", "load_contestants", "track_contestants"]
+# These are imported on demand, so that the command line starts without torch.
+_MODULES = {
+    "Contestant": ".contestants",
+    "Study": ".study",
+    "load_contestants": ".contestants",
+    "track_contestants": ".contestants",
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name == "Study":  # on demand, so that the command line starts without torch
-        return importlib.import_module(".study", __name__).Study
+    if name in _MODULES:
+        return getattr(importlib.import_module(_MODULES[name], __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -32,14 +32,14 @@ _loaded: dict[str, _Loaded] = {}  # by module
 
 def harness_hash() -> str:
     """Hash the code that every sweep runs through."""
-    return short_hash(_module_hashes([run_sweep.__module__]).encode())
+    return short_hash(module_hashes([run_sweep.__module__]).encode())
 
 
 def suite_hash(measure: Callable[..., Any], statements: Sequence[str]) -> str:
     """Hash one sweep's code. `statements` are the notebook's, and empty outside a notebook."""
     function = inspect.unwrap(getattr(measure, "func", measure))
     modules = imported_names("\n".join(statements)) if statements else _script_imports(function)
-    parts = [*_function_sources(function), *statements, _module_hashes(modules)]
+    parts = [*_function_sources(function), *statements, module_hashes(modules)]
     return short_hash("\n".join(parts).encode())
 
 
@@ -51,21 +51,21 @@ def note_loaded() -> None:
         if name not in _loaded or _loaded[name].spec is not spec:
             file = _attribute(module, "__file__")
             has_source = isinstance(file, str) and is_followed(name, file) and Path(file).is_file()
-            _loaded[name] = _Loaded(spec, _source_hash(Path(str(file))) if has_source else None)
+            _loaded[name] = _Loaded(spec, source_hash(Path(str(file))) if has_source else None)
 
 
-def _module_hashes(modules: Iterable[str]) -> str:
+def module_hashes(modules: Iterable[str]) -> str:
     """List the files that `modules` reach, with their hashes. The code in memory must match."""
     note_loaded()
     hashes = {}
     for name, file in reached_files(modules).items():
-        hashes[name] = _source_hash(file)
+        hashes[name] = source_hash(file)
         if name in _loaded and _loaded[name].digest not in (None, hashes[name]):
             raise Refused(f"{file} changed after it was imported; restart the kernel")
     return json.dumps(hashes, sort_keys=True)
 
 
-def _source_hash(file: Path) -> str:
+def source_hash(file: Path) -> str:
     return short_hash(file.read_bytes().replace(b"\r\n", b"\n"))
 
 

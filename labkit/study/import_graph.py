@@ -16,7 +16,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
 LIBRARY_FOLDERS = ("site-packages", "dist-packages")
-_OURS = ("labkit", "labkit_studies")  # followed even where they are installed
+OURS = ("labkit", "labkit_studies")  # followed even where they are installed
 # These run a notebook, and measure nothing.
 _FRAMEWORK = ("labkit.study", "labkit.cluster", "labkit.cli")
 # labkit's other packages use these only to draw. They count where a study itself imports them.
@@ -88,7 +88,7 @@ def imported_names(source: str | bytes, package: str = "") -> frozenset[str]:
 def is_followed(name: str, place: str) -> bool:
     """Whether the module at `place` is labkit's, a study's or the user's, and so no library's."""
     top = name.partition(".")[0]
-    if top in _OURS:
+    if top in OURS:
         return True
     return top not in sys.stdlib_module_names and set(Path(place).parts).isdisjoint(LIBRARY_FOLDERS)
 

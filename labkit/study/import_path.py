@@ -85,14 +85,25 @@ def _prefer_studies_in(folder: Path) -> None:
     os.environ.update(child_environment([folder]))  # for a profiler that runs a study's module
 
 
+def command_folder() -> Path:
+    """The folder in which the user typed the command. `papermill --cwd` has left it."""
+    has_moved = any(word.startswith("--cwd") for word in _papermill_command())
+    # Only the shell's variable then still says where that was.
+    return Path(os.environ.get("PWD", ".")).absolute() if has_moved else Path.cwd()
+
+
 def _papermill_input() -> Path | None:
     """The notebook on the command line of the papermill that started this kernel, if one did."""
+    notebooks = [
+        command_folder() / word for word in _papermill_command() if word.endswith(".ipynb")
+    ]
+    return notebooks[0] if notebooks and notebooks[0].is_file() else None
+
+
+def _papermill_command() -> list[str]:
+    """The words of the papermill command that started this kernel. There are none if none did."""
     with contextlib.suppress(psutil.Error, KeyError, ValueError):
         words = psutil.Process(int(os.environ["JPY_PARENT_PID"])).cmdline()
-        notebooks = [word for word in words if word.endswith(".ipynb")]
-        if notebooks and any(Path(word).stem == "papermill" for word in words):
-            # After --cwd, only the shell's variable still says where the command was typed.
-            has_moved = any(word.startswith("--cwd") for word in words)
-            notebook = Path(os.environ["PWD"] if has_moved else Path.cwd(), notebooks[0])
-            return notebook if notebook.is_file() else None
-    return None
+        if any(Path(word).stem == "papermill" for word in words):
+            return words
+    return []

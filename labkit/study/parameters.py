@@ -13,7 +13,7 @@ from ..errors import Refused, suggestion
 from ..files.tables import NUMBER
 from ..files.text import read_text
 from ..files.yaml_text import Fields, is_flat, load_yaml
-from ..paths import ELIDED
+from ..paths import ELIDED, find_recorded
 
 PRESETS = ("smoke", "quick", "full")
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -114,7 +114,17 @@ class Param:
             return text
         if not text.strip():
             raise ValueError("the path is empty")
-        return Path(text).expanduser().absolute()
+        return self._located(Path(text).expanduser())
+
+    def _located(self, path: Path) -> Path:
+        return path.absolute()
+
+
+class _RecordedRun(Param):
+    """A path that is also looked for in the workbook, and among labkit's own recorded runs."""
+
+    def _located(self, path: Path) -> Path:
+        return find_recorded(path).absolute()
 
 
 def _split_list(text: str) -> list[str]:
@@ -135,7 +145,7 @@ def common_parameters(suites: Sequence[str]) -> dict[str, Param]:
         "overwrite": Param(bool, False),
         "suites": Param(list[str], list(suites), choices=suites),
         "max_seconds": Param(float),
-        "recorded": Param(Path),
+        "recorded": _RecordedRun(Path),
     }
 
 

@@ -40,7 +40,9 @@ def input_hashes(inputs: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _path_hash(value: Any) -> str | None:
-    """A `Path` to a file is known by its content. A folder, and text, are known by their place."""
+    """Bytes and a `Path` to a file are known by content. A folder and text are known by place."""
+    if isinstance(value, bytes):
+        return short_hash(value)
     if isinstance(value, Path) and value.is_file():
         return file_hash(value)
     path = named_path(value)
