@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,11 @@ from ..errors import Refused
 Decorator = Callable[[Callable[..., Any]], Any]
 
 device_option = click.option("--device", default="auto", help="Choose cpu, mps, cuda or cuda:N.")
+style_option = click.option(
+    "--style",
+    metavar="NAME_OR_FILE",
+    help="Draw for a venue: neurips, icml, ieee, acm, or a YAML file of your own.",
+)
 
 
 class Commands(click.Group):
@@ -47,6 +53,18 @@ def user_path(text: str | Path) -> Path:
 
 def overwrite_option(description: str) -> Decorator:
     return click.option("--overwrite", is_flag=True, help=description)
+
+
+@contextlib.contextmanager
+def in_style(style: str | None) -> Iterator[None]:
+    """Put the style of `--style` in force, and name the series in it that no figure had."""
+    if style is None:
+        yield
+        return
+    from ..report.styling import styled
+
+    with styled(style, say=complain):
+        yield
 
 
 def assignments(words: Iterable[str]) -> dict[str, str]:

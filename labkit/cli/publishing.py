@@ -10,7 +10,7 @@ import click
 from ..results.exports import Kept
 from ..study.catalog import read_notebook, run_argument, runs_in
 from ..study.endings import Ended
-from .options import assignments, complain, overwrite_option, user_path
+from .options import assignments, complain, in_style, overwrite_option, style_option, user_path
 from .workbook import mention_edited_copy
 
 _ABOUT_FOLDERS = (
@@ -39,12 +39,14 @@ _variant_option = click.option(
     metavar="FILE",
     help="Use this notebook to draw the runs of its study. It may be repeated.",
 )
+@style_option
 @click.option("--allow-incomplete", is_flag=True, help="Also draw unfinished and failed runs.")
 @_overwrite_edits_option
 def paper(
     folders: Sequence[str],
     out: Path,
     files: Sequence[Path],
+    style: str | None,
     allow_incomplete: bool,
     overwrite: bool,
 ) -> int:
@@ -56,7 +58,8 @@ def paper(
     for notebook in dict.fromkeys(notebooks.values()):
         mention_edited_copy(notebook, drawing=True)
     try:
-        kept = write_paper(notebooks, out.absolute(), allow_incomplete, overwrite)
+        with in_style(style):
+            kept = write_paper(notebooks, out.absolute(), allow_incomplete, overwrite)
     except Ended as ended:
         complain(ended)
         return ended.status
@@ -125,6 +128,7 @@ def compare(
 )
 @_variant_option
 @click.option("--log", is_flag=True, help="Make the y axis logarithmic.")
+@style_option
 @_out_folder_option
 @_overwrite_edits_option
 def plot(
@@ -134,6 +138,7 @@ def plot(
     where: Sequence[str],
     variants: Sequence[str],
     log: bool,
+    style: str | None,
     out: Path,
     overwrite: bool,
 ) -> int:
@@ -142,8 +147,9 @@ def plot(
     from ..results import read_run
 
     run = read_run(folder)
-    view = View(run, metric, suite, assignments(where), variants, log)
-    kept = view.export(out, run_argument(run.record["study"]), overwrite)
+    with in_style(style):
+        view = View(run, metric, suite, assignments(where), variants, log)
+        kept = view.export(out, run_argument(run.record["study"]), overwrite)
     return _conclude(out, kept)
 
 

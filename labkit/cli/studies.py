@@ -15,7 +15,7 @@ from ..paths import new_out
 from ..study.catalog import Notebook, built_in, find_notebook, find_runs, notebook_of, read_notebook
 from ..study.endings import Ended
 from ..study.parameters import Param, check_names, parse_parameters, read_parameter_file
-from .options import assignments, complain, overwrite_option, user_path
+from .options import assignments, complain, in_style, overwrite_option, style_option, user_path
 from .workbook import mention_edited_copy
 
 Parameters = dict[str, Any]
@@ -132,9 +132,12 @@ def measure(study: str, suite: str, point: Sequence[str], **options: Any) -> int
 @click.option(
     "--notebook", "file", type=user_path, metavar="FILE", help="Draw with a notebook of your own."
 )
+@style_option
 @_out_option
 @_overwrite_option
-def draw(folder: Path, file: Path | None, out: str | None, overwrite: bool) -> int:
+def draw(
+    folder: Path, file: Path | None, style: str | None, out: str | None, overwrite: bool
+) -> int:
     """Draw a recorded run again, without measuring.
 
     FOLDER is one study's run, such as figures/h100/hrm_tiering. No GPU is needed.
@@ -146,7 +149,15 @@ def draw(folder: Path, file: Path | None, out: str | None, overwrite: bool) -> i
     given: Parameters = {"recorded": str(folder)}
     if overwrite:
         given["overwrite"] = True
-    return _execute_each(execute, [notebook], given, _out_folder(out))
+    mention_edited_copy(notebook, drawing=True)
+    parameters = {name: value for name, value in given.items() if name in notebook.parameters}
+    try:
+        with in_style(style):
+            execute(notebook, parameters, _out_folder(out), styled=style is not None)
+    except Ended as ended:
+        complain(ended)
+        return ended.status
+    return 0
 
 
 def _given_parameters(

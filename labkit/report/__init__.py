@@ -1,27 +1,33 @@
 """Figures and tables from a run's rows. Nothing here imports torch."""
 
 from .ablation import ablation_figures, pareto_front
-from .charts import draw_bars, draw_points, draw_roof, legend, new_figure, no_data, plain_log
+from .charts import draw_bars, draw_points, legend, new_figure, no_data, plain_log
 from .curves import context_axis, draw_curve, exponent, log_steps
 from .findings import RESOLUTION, geomean, span_of, tally
 from .labels import place_labels
 from .latex import Latex
+from .paper_style import COLUMN_IN, PAGE_IN, PaperStyle
+from .roofs import draw_roof, draw_roofline
 from .selection import point_labels, select
+from .series import Style, nth_style, series_label, series_styles, shown_series, style_of
+from .styling import current_style, styled
 from .tables import significant
-from .theme import COLUMN_IN, PAGE_IN, Style, nth_style, style_of
 
 __all__ = [
     "COLUMN_IN",
     "PAGE_IN",
     "RESOLUTION",
     "Latex",
+    "PaperStyle",
     "Style",
     "ablation_figures",
     "context_axis",
+    "current_style",
     "draw_bars",
     "draw_curve",
     "draw_points",
     "draw_roof",
+    "draw_roofline",
     "exponent",
     "geomean",
     "legend",
@@ -34,8 +40,12 @@ __all__ = [
     "plain_log",
     "point_labels",
     "select",
+    "series_label",
+    "series_styles",
+    "shown_series",
     "significant",
     "span_of",
     "style_of",
+    "styled",
     "tally",
 ]

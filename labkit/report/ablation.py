@@ -16,9 +16,10 @@ from ..results import Row
 from .charts import legend, new_figure, no_data, plain_log
 from .curves import log_steps
 from .labels import place_labels
+from .paper_style import PAGE_IN
 from .selection import select
+from .series import nth_style
 from .tables import significant
-from .theme import PAGE_IN, nth_style
 
 _CLOSEST = 1e-7  # to a cosine of 1, where a log axis has to end
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from .theme import Style
+from .series import Style
 
 _FITTED_POINTS = 3
 

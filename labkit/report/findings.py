@@ -21,16 +21,29 @@ def span_of(values: pd.Series, scale: float = 1, unit: str = "") -> str:
     return (low if low == high else f"{low} to {high}") + unit
 
 
-def tally(ratios: pd.DataFrame) -> str:
-    """Count how rows of ratios compare with 1, such as `faster at 9, slower at 1`.
+def tally(ratios: pd.DataFrame, noun: str = "point") -> str:
+    """Say how rows of ratios compare with 1, in a clause that can follow "it is".
 
-    A ratio differs from 1 only if its whole interval is beyond `RESOLUTION`.
+    An example is `faster at 9 of 12 points, slower at 1 and no different at the other 2`. `noun`
+    is what a row stands for. A ratio differs from 1 only if its whole interval is beyond
+    `RESOLUTION`.
     """
     low, high = ratios["low"], ratios["high"]
     counts = {
         "faster": (low > RESOLUTION).sum(),
         "slower": (high < 1 / RESOLUTION).sum(),
         "no different": ((low <= RESOLUTION) & (high >= 1 / RESOLUTION)).sum(),
-        "too few samples to tell": low.isna().sum(),
+        "sampled too few times to tell": low.isna().sum(),
     }
-    return ", ".join(f"{word} at {count}" for word, count in counts.items() if count)
+    verdicts = [(word, count) for word, count in counts.items() if count]
+    total = sum(counts.values())
+    if not verdicts:
+        return f"compared at no {noun}"
+    if len(verdicts) == 1:
+        every = {1: f"the one {noun}", 2: f"both {noun}s"}.get(total, f"all {total} {noun}s")
+        return f"{verdicts[0][0]} at {every}"
+    (first, first_count), *middle, (last, last_count) = verdicts
+    clauses = [f"{first} at {first_count} of {total} {noun}s"]
+    clauses += [f"{word} at {count}" for word, count in middle]
+    rest = "the other" if last_count == 1 else f"the other {last_count}"
+    return f"{', '.join(clauses)} and {last} at {rest}"

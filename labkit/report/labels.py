@@ -24,11 +24,15 @@ class _Place(NamedTuple):
     leader: np.ndarray
 
 
-def place_labels(axes: Axes, points: Sequence[tuple[float, float, str]], size: float = 6) -> None:
-    """Label each (x, y, text) of `points`, in type of `size` points.
+def place_labels(
+    axes: Axes, points: Sequence[tuple[float, float, str]], size: float | str = "small"
+) -> None:
+    """Label each (x, y, text) of `points`, in type of `size`: a relative size, or points.
 
     Call it last, since it needs the final layout. A label that lies apart gets a leader line.
     """
+    if len(points) == 0:
+        return
     figure: Any = axes.figure
     figure.draw_without_rendering()
     figure.draw_without_rendering()

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import logging
 import os
+import pickle
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent import futures
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -40,10 +42,13 @@ class _Failure(NamedTuple):
     refused: bool
 
 
-def execute(notebook: Notebook, parameters: Mapping[str, Any], out: Path) -> None:
+def execute(
+    notebook: Notebook, parameters: Mapping[str, Any], out: Path, styled: bool = False
+) -> None:
     """Run a notebook into `<out>/<study>/`, and keep the executed copy as `<out>/<study>.ipynb`.
 
-    Raises `Refused` for bad input, and `Ended` if the run failed or was interrupted.
+    If `styled`, it draws in the style that is in force here. Raises `Refused` for bad input, and
+    `Ended` if the run failed or was interrupted.
     """
     folder = out / notebook.study
     wanted = out / f"{notebook.name}.ipynb"
@@ -53,7 +58,8 @@ def execute(notebook: Notebook, parameters: Mapping[str, Any], out: Path) -> Non
     with tempfile.TemporaryDirectory(dir=short_temporary_folder()) as scratch:
         execution = _Execution(notebook, Path(scratch))
         try:
-            failure = execution.run({**parameters, "out": str(out)})
+            with _sharing_style(execution.style_file) if styled else contextlib.nullcontext():
+                failure = execution.run({**parameters, "out": str(out)})
         except Interrupted as signal:
             raise Ended(f"interrupted{abandon(folder, 'interrupted')}", signal.status) from None
         except DeadKernelError:
@@ -73,6 +79,16 @@ def execute(notebook: Notebook, parameters: Mapping[str, Any], out: Path) -> Non
                 raise Ended(f"{notebook.name}: {faults}")
 
 
+@contextlib.contextmanager
+def _sharing_style(file: Path) -> Iterator[None]:
+    """Give the kernel the style in force, and learn afterwards which series its figures had."""
+    from ..report.styling import current_styling  # only a styled run waits for matplotlib here
+
+    file.write_bytes(pickle.dumps(current_styling()))
+    yield
+    current_styling().add_asked(pickle.loads(file.read_bytes()).asked)
+
+
 def _is_left_open(folder: Path) -> bool:
     """Whether the notebook measured, and may never have called `study.finish()`."""
     return (folder / RECORD).exists() and read_record(folder).get("state") != "finished"
@@ -83,6 +99,7 @@ class _Execution:
 
     def __init__(self, notebook: Notebook, scratch: Path) -> None:
         self.result = scratch / "out.ipynb"
+        self.style_file = scratch / "style.pickle"
         self._notebook = notebook
         self._scratch = scratch
         self._kernels: list[AsyncKernelManager] = []
@@ -128,7 +145,7 @@ class _Execution:
     def _kernel_manager_class(self) -> type[AsyncKernelManager]:
         """Start labkit's kernel, whatever the notebook names and whichever are installed."""
         command = [*PYTHON, "-m", kernel.__name__, json.dumps(self._notebook.import_paths())]
-        command += ["-f", "{connection_file}"]
+        command += [str(self.style_file), "-f", "{connection_file}"]
         command += ["--InteractiveShellApp.ignore_cwd=True"]  # the import paths say if it counts
         command += ["--log-level=CRITICAL"]  # or a normal shutdown may be logged as Ctrl-C
         # A socket file, in a folder of our own, in place of TCP ports.

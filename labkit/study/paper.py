@@ -16,7 +16,9 @@ from pathlib import Path
 from ..errors import Refused
 from ..paths import short_temporary_folder
 from ..report.numbers import macro_name, render_macros
+from ..report.paper_style import PaperStyle
 from ..report.specimen import render_specimen
+from ..report.styling import current_style, current_styling, put_in_force
 from ..results.exports import EXPORTS, Kept, check_exports, exports, remove_exports, write_exports
 from ..results.reader import has_chosen_points, read_record, read_rows
 from ..results.rows import FAULTS, RECORD, RESULTS
@@ -44,7 +46,8 @@ def write_paper(
 ) -> list[Kept]:
     """Draw each run with its notebook into a folder of `out`, and write the macros of them all.
 
-    Nothing is written unless every run can be drawn. Returns the edited files that were kept.
+    The style in force is used. Nothing is written unless every run can be drawn.
+    Returns the edited files that were kept.
     """
     names = _folder_names(notebooks)
     for folder in (out, *(out / name for name in names.values())):
@@ -94,16 +97,17 @@ def _draw_all(notebooks: Mapping[Path, Notebook]) -> dict[Path, Files]:
     drawn = {}
     pool = _process_pool(len(runs))
     try:
-        jobs = {run: pool.submit(_draw, notebooks[run], run) for run in runs}
+        jobs = {run: pool.submit(_draw, notebooks[run], run, current_style()) for run in runs}
         for run, job in jobs.items():
             try:
-                drawn[run] = job.result()
+                drawn[run], asked = job.result()
             except Refused as error:
                 raise Refused(f"{run}: {error}") from None
             except Ended as error:
                 raise Ended(f"{run}: {error}") from None
             except BrokenProcessPool:
                 raise Ended(f"{run}: a process that was drawing died") from None
+            current_styling().add_asked(asked)
             print(f"Drew {run}", file=sys.stderr)
     finally:
         pool.shutdown(cancel_futures=True)
@@ -123,13 +127,15 @@ def _process_pool(jobs: int) -> ProcessPoolExecutor:
     return ProcessPoolExecutor(min(jobs, cores or 1), processes, max_tasks_per_child=1)
 
 
-def _draw(notebook: Notebook, run: Path) -> Files:
+def _draw(notebook: Notebook, run: Path, style: PaperStyle) -> tuple[Files, dict[str, set[str]]]:
+    """Return the files that the notebook draws, and the names of its series."""
+    styling = put_in_force(style)
     context.figure_formats = ("pdf", "svg", "png")
     context.quiet = True
     with tempfile.TemporaryDirectory() as scratch:
         run_cells(notebook.cells, {"recorded": str(run), "out": scratch}, notebook.import_paths())
         folder = Path(scratch, read_record(run)["study"])
-        return {name: (folder / name).read_bytes() for name in exports(folder)}
+        return {name: (folder / name).read_bytes() for name in exports(folder)}, styling.asked
 
 
 def _write(out: Path, drawn: Mapping[str, Files], remarks: str, overwrite: bool) -> list[Kept]:
