@@ -1,6 +1,8 @@
 """Figures and tables from a run's rows. Nothing here imports torch."""
 
-from .ablation import ablation_figures, pareto_front
+from .ablation import ablation_figures
+from .ablation_captions import ablation_captions
+from .ablation_results import pareto_front
 from .charts import draw_bars, draw_points, legend, new_figure, no_data, plain_log
 from .curves import context_axis, draw_curve, exponent, log_steps
 from .findings import RESOLUTION, geomean, span_of, tally
@@ -20,6 +22,7 @@ __all__ = [
     "Latex",
     "PaperStyle",
     "Style",
+    "ablation_captions",
     "ablation_figures",
     "context_axis",
     "current_style",

@@ -18,6 +18,8 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from .curves import log_steps
+from .plain_series import restyle_series
+from .restyle import note_styled, settle_text
 from .selection import point_labels
 from .series import Style, Words, series_label, series_styles, shown_series
 from .tables import significant
@@ -43,6 +45,7 @@ def new_figure(
     """
     with themed():
         figure = Figure(styled_size(width_in, height_in), layout="constrained")
+        note_styled(figure)
         yield figure, figure.subplots(rows, columns, **subplots)
 
 
@@ -148,6 +151,7 @@ def no_data(axes: Axes, reason: str) -> None:
 
 def legend(figure: Figure) -> None:
     """Put one legend under the figure, with each label once, in as many columns as fit."""
+    restyle_series(figure)
     entries: dict[str, Any] = {}
     for axes in figure.axes:
         for handle, label in zip(*axes.get_legend_handles_labels(), strict=True):
@@ -159,6 +163,8 @@ def legend(figure: Figure) -> None:
     most_columns = min(len(entries), max(1, int(figure.get_figwidth())))
     for columns in range(most_columns, 0, -1):
         box = figure.legend(entries.values(), entries, loc="outside lower center", ncols=columns)
+        restyle_series(figure)  # a new name may be longer
+        settle_text(figure)
         if columns == 1 or box.get_window_extent().width <= figure.bbox.width:
             break
         box.remove()

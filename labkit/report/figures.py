@@ -9,27 +9,34 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import findfont, get_font
 from matplotlib.text import Text
 
+from .fitting import check_fit, fits
+from .paper_style import DEFAULT
+from .plain_series import restyle_series
+from .restyle import adopt, settle_text
+from .styling import current_style, current_styling
 from .theme import themed
 
 _METADATA = {"pdf": {"CreationDate": None}, "svg": {"Date": None}, "png": {}}
 
 
 def render_figure(figure: Figure, formats: tuple[str, ...] = ("pdf", "png")) -> dict[str, bytes]:
-    """Return the files' contents by their suffix.
+    """Put the figure in the style in force, and return the files' contents by their suffix.
 
     It refuses a figure without data, with characters that its font lacks, or with clipped text.
     """
     if not isinstance(figure, Figure):
         raise TypeError(f"pass the Figure to save, not {type(figure).__name__}")
-    if not _has_data(figure):
-        raise ValueError("the figure has no data: check the filter that chose its rows")
+    adopt(figure)
     with themed():
+        restyle_series(figure)
+        _check_data(figure)
         _check_glyphs(figure)
-        if figure.get_layout_engine() is not None:  # lay out once, so that every format agrees
-            figure.draw_without_rendering()
-            figure.draw_without_rendering()
-            figure.set_layout_engine(None)
-        _check_fit(figure)
+        _lay_out(figure)
+        if current_style() != DEFAULT and not fits(figure):
+            _wrap_titles(figure)
+            _lay_out(figure)
+        check_fit(figure)
+        figure.set_layout_engine(None)  # so that every format has the same layout
         files = {}
         for suffix in formats:
             content = io.BytesIO()
@@ -38,22 +45,45 @@ def render_figure(figure: Figure, formats: tuple[str, ...] = ("pdf", "png")) -> 
     return files
 
 
-def _has_data(figure: Figure) -> bool:
-    return any(axes.has_data() and np.isfinite(axes.dataLim.bounds).all() for axes in figure.axes)
+def _lay_out(figure: Figure) -> None:
+    settle_text(figure)
+    if figure.get_layout_engine() is not None:
+        figure.draw_without_rendering()
+        figure.draw_without_rendering()
+
+
+def _wrap_titles(figure: Figure) -> None:
+    """They were written for another width, and a style must need no edit to a notebook."""
+    for text in figure.texts:
+        text.set_wrap(True)
+    for axes in figure.axes:
+        titles = [text for text in axes.get_children() if isinstance(text, Text)]
+        for text in {*titles, axes.xaxis.label, axes.yaxis.label} - set(axes.texts):
+            text.set_wrap(True)
+
+
+def _check_data(figure: Figure) -> None:
+    if any(axes.has_data() and np.isfinite(axes.dataLim.bounds).all() for axes in figure.axes):
+        return
+    style = current_style()
+    if dropped := [name for name in style.drop if name in current_styling().asked["drop"]]:
+        raise ValueError(
+            f"the figure has no series left, since the style {style.name} drops "
+            f"{', '.join(dropped)}; keep one of its series"
+        )
+    raise ValueError("the figure has no data: check the filter that chose its rows")
 
 
 def _check_glyphs(figure: Figure) -> None:
     for text in figure.findobj(Text):
         label = text.get_text()
-        font = get_font(findfont(text.get_fontproperties()))
-        missing = [c for c in dict.fromkeys(label) if not font.get_char_index(ord(c)) and c != "\n"]
-        if missing and text.get_visible():
+        if not (label and text.get_visible()):
+            continue
+        missing = [character for character in dict.fromkeys(label) if character != "\n"]
+        wanted = text.get_fontproperties().copy()
+        for family in text.get_fontfamily():  # each stands in for those before it
+            wanted.set_family(family)
+            font = get_font(findfont(wanted))
+            missing = [c for c in missing if not font.get_char_index(ord(c))]
+        if missing:
             raise ValueError(f"the font lacks {' '.join(missing)} in the label {label!r}")
-
-
-def _check_fit(figure: Figure) -> None:
-    box = figure.get_tightbbox()
-    width, height = figure.get_size_inches()
-    beyond = max(-box.x0, -box.y0, box.x1 - width, box.y1 - height)
-    if beyond > 0.02:
-        raise ValueError(f"text runs {beyond:.2f} in off the figure; shorten or wrap it")

@@ -10,6 +10,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.transforms import Bbox
 
+from .restyle import settle_text
+
 _DISTANCES_PT = (4.5, 10, 17, 26, 37, 50, 66)
 _ANGLES = (0, 180, 270, 90, 315, 135, 225, 45, 338, 158, 292, 112, 248, 68, 202, 22)
 _LEADER_POINTS = 24  # at which a leader is tested for what it crosses
@@ -34,6 +36,11 @@ def place_labels(
     if len(points) == 0:
         return
     figure: Any = axes.figure
+    probes = [axes.text(0, 0, text, size=size) for _, _, text in points]
+    settle_text(figure)
+    half_sizes = [np.array(probe.get_window_extent().size) / 2 for probe in probes]
+    for probe in probes:
+        probe.remove()
     figure.draw_without_rendering()
     figure.draw_without_rendering()
     scene = _Scene(axes, axes.transData.transform([point[:2] for point in points]))
@@ -43,11 +50,7 @@ def place_labels(
     for index in np.argsort(-neighbours, kind="stable"):  # the hardest first
         x, y, text = points[index]
         anchor = scene.anchors[index]
-        probe = axes.text(0, 0, text, size=size)
-        half_size = np.array(probe.get_window_extent().size) / 2 + pt
-        probe.remove()
-
-        place = scene.best_place(index, half_size)
+        place = scene.best_place(index, half_sizes[index] + pt)
         scene.boxes.append(place.box)
         offset = (place.centre - anchor) / pt
         label = axes.annotate(

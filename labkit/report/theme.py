@@ -58,10 +58,10 @@ def themed() -> AbstractContextManager[Any]:
     style = current_style()
     keys = [key for key in mpl.rcParamsDefault if key not in _OF_THE_SESSION]
     settings = {key: mpl.rcParamsDefault[key] for key in keys}
-    settings |= _SETTINGS | _font_settings(DEFAULT) | _size_settings(DEFAULT)
+    settings |= _SETTINGS | font_settings(DEFAULT) | _size_settings(DEFAULT)
     settings |= {key: mpl.rcParams[key] for key in keys if _is_set_by_user(key)}
     if style.sets("font"):
-        settings |= _font_settings(style)
+        settings |= font_settings(style)
     if style.sets("font_size"):
         settings |= _size_settings(style)
     if style.palette:
@@ -97,7 +97,7 @@ def styled_size(width_in: float, height_in: float) -> tuple[float, float]:
     return style.column_in * width_in / COLUMN_IN, height_in  # it shares its column
 
 
-def _font_settings(style: PaperStyle) -> dict[str, Any]:
+def font_settings(style: PaperStyle) -> dict[str, Any]:
     return {
         "font.family": list(dict.fromkeys([style.font, DEFAULT.font])),  # for glyphs that it lacks
         "mathtext.fontset": "dejavusans" if style.font == DEFAULT.font else "stix",

@@ -5,7 +5,7 @@ import torch
 from labkit import bench, report
 from labkit.bench import samplers
 from labkit.bench.ablation import lever_grid
-from labkit.report.ablation import pareto_front
+from labkit.report import pareto_front
 from labkit.report.figures import render_figure
 
 
