@@ -149,15 +149,12 @@ def draw(
     given: Parameters = {"recorded": str(folder)}
     if overwrite:
         given["overwrite"] = True
-    mention_edited_copy(notebook, drawing=True)
-    parameters = {name: value for name, value in given.items() if name in notebook.parameters}
-    try:
+
+    def execute_in_style(notebook: Notebook, parameters: Parameters, out: Path) -> None:
         with in_style(style):
-            execute(notebook, parameters, _out_folder(out), styled=style is not None)
-    except Ended as ended:
-        complain(ended)
-        return ended.status
-    return 0
+            execute(notebook, parameters, out, styled=style is not None)
+
+    return _execute_each(execute_in_style, [notebook], given, _out_folder(out))
 
 
 def _given_parameters(

@@ -35,8 +35,8 @@ def render_figure(figure: Figure, formats: tuple[str, ...] = ("pdf", "png")) -> 
         if current_style() != DEFAULT and not fits(figure):
             _wrap_titles(figure)
             _lay_out(figure)
-        check_fit(figure)
         figure.set_layout_engine(None)  # so that every format has the same layout
+        check_fit(figure)
         files = {}
         for suffix in formats:
             content = io.BytesIO()
@@ -48,8 +48,9 @@ def render_figure(figure: Figure, formats: tuple[str, ...] = ("pdf", "png")) -> 
 def _lay_out(figure: Figure) -> None:
     settle_text(figure)
     if figure.get_layout_engine() is not None:
-        figure.draw_without_rendering()
-        figure.draw_without_rendering()
+        for _ in range(2):
+            figure.draw_without_rendering()
+            settle_text(figure)  # a new layout may have more ticks
 
 
 def _wrap_titles(figure: Figure) -> None:

@@ -26,7 +26,7 @@ _WIDTHS_IN = (1, 20)  # a number beyond these is in another unit
 
 @dataclass(frozen=True)
 class PaperStyle:
-    """How figures and tables look in one paper. Each field but two is a key of a style's file.
+    """How figures and tables look in one paper. Most fields are keys of a style's file.
 
     Attributes:
         name: A shipped style's name, or a file's name without its suffix.
@@ -40,6 +40,7 @@ class PaperStyle:
         rename: What to call a series.
         drop: The series that figures leave out.
         given: The keys that the file sets.
+        source: What `--style` takes to put this style in force, if it was loaded.
     """
 
     name: str = "default"
@@ -53,6 +54,7 @@ class PaperStyle:
     rename: Mapping[str, str] = field(default_factory=dict)
     drop: tuple[str, ...] = ()
     given: frozenset[str] = frozenset()
+    source: str = ""
 
     def sets(self, key: str) -> bool:
         """Whether the style says anything about `key`. What it says beats a user's rcParams."""
@@ -68,7 +70,8 @@ def shipped_styles() -> list[str]:
 
 def load_style(source: str | Path) -> PaperStyle:
     """Return the shipped style of this name, or else the style in this file."""
-    return _load(source, Path(), ())
+    style = _load(source, Path(), ())
+    return style if style is DEFAULT else dataclasses.replace(style, source=str(source))
 
 
 def _load(source: str | Path, folder: Path, heirs: tuple[Path, ...]) -> PaperStyle:

@@ -20,7 +20,7 @@ from matplotlib.container import Container
 from matplotlib.figure import Figure
 from matplotlib.legend import Legend
 from matplotlib.lines import Line2D
-from matplotlib.offsetbox import HPacker, TextArea, VPacker
+from matplotlib.offsetbox import HPacker, PackerBase, TextArea
 from matplotlib.patches import Patch
 from matplotlib.text import Text
 
@@ -98,11 +98,13 @@ def _keys_of(legend: Legend) -> Series:
 
 
 def _rows(legend: Legend) -> list[tuple[str, HPacker]]:
+    """Return the legend's entries with their labels, but for those that are already restyled."""
     return [
         (child.get_text().strip(), row)
         for row in legend.findobj(HPacker)
         for child in row.get_children()
         if isinstance(child, TextArea) and row.get_visible()
+        if child.get_children()[0] not in _RENAMED
     ]
 
 
@@ -153,7 +155,9 @@ def _paint(artists: list[Artist], new: Mapping[Any, str]) -> None:
 
 
 def _drop(figure: Figure, series: Series) -> None:
-    dropped = [label for label in series if current_styling().entry("drop", label)]
+    styling = current_styling()
+    labels = [label for label in series if label not in styling.new_names]
+    dropped = [label for label in labels if styling.entry("drop", label)]
     for label in dropped:
         marks = {mark: axes for axes in figure.axes for mark in _marks(axes)}
         own = [artist for artist in series[label] if artist in marks]
@@ -167,9 +171,11 @@ def _drop(figure: Figure, series: Series) -> None:
     for legend in figure.findobj(Legend):
         for label, row in _rows(legend):
             row.set_visible(label not in dropped)
-        for column in legend.findobj(VPacker):
-            column.set_visible(any(child.get_visible() for child in column.get_children()))
-        if dropped and not _rows(legend):
+        # Matplotlib cannot lay out a box that has nothing visible in it.
+        for box in legend.findobj(PackerBase):  # the inner ones come first
+            if not box.get_visible_children():
+                box.set_visible(False)
+        if not legend.findobj(PackerBase)[-1].get_visible():
             legend.set_visible(False)
 
 

@@ -6,9 +6,11 @@ import math
 import statistics
 from weakref import WeakKeyDictionary
 
+from matplotlib.axis import Tick
 from matplotlib.figure import Figure
 from matplotlib.font_manager import font_scalings
 from matplotlib.text import Text
+from matplotlib.ticker import LogFormatter, ScalarFormatter
 
 from .paper_style import DEFAULT, LEAST_FONT_SIZE, PaperStyle
 from .plain_series import apply_palette
@@ -61,3 +63,16 @@ def settle_text(figure: Figure) -> None:
             text.set_fontsize(LEAST_FONT_SIZE)
         if style.font != DEFAULT.font and ("\n" in text.get_text() or text.get_wrap()):
             text.set_linespacing(_LINE_SPACING)  # STIX asks for half a line between two lines
+    # The theme takes text literally, but matplotlib writes its powers of ten as mathematics.
+    for axis in (axis for axes in figure.axes for axis in (axes.xaxis, axes.yaxis)):
+        texts = []
+        if isinstance(axis.get_major_formatter(), LogFormatter | ScalarFormatter):
+            texts += [axis.get_offset_text(), *_labels_of(axis.get_major_ticks())]
+        if isinstance(axis.get_minor_formatter(), LogFormatter):
+            texts += _labels_of(axis.get_minor_ticks())
+        for text in texts:
+            text.set_parse_math(True)
+
+
+def _labels_of(ticks: list[Tick]) -> list[Text]:
+    return [label for tick in ticks for label in (tick.label1, tick.label2)]

@@ -31,6 +31,7 @@ _SETTINGS = {
     **sns.axes_style("ticks"),
     "axes.prop_cycle": mpl.cycler(color=PALETTE),
     "axes.titlelocation": "left",
+    "font.sans-serif": [DEFAULT.font],
     "axes.linewidth": 0.6,
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -60,6 +61,8 @@ def themed() -> AbstractContextManager[Any]:
     settings = {key: mpl.rcParamsDefault[key] for key in keys}
     settings |= _SETTINGS | font_settings(DEFAULT) | _size_settings(DEFAULT)
     settings |= {key: mpl.rcParams[key] for key in keys if _is_set_by_user(key)}
+    if _is_set_by_user("font.sans-serif") and not _is_set_by_user("font.family"):
+        settings["font.family"] = ["sans-serif"]  # matplotlib's default, on which that user relies
     if style.sets("font"):
         settings |= font_settings(style)
     if style.sets("font_size"):

@@ -40,3 +40,23 @@ def test_a_variant_is_placed_at_its_worst_batch():
 def test_cosines_without_times_draw_nothing():
     cosine_rows = [row for row in ROWS if row.metric == "cosine"]
     assert report.ablation_figures(cosine_rows) == {}
+
+
+def test_figures_have_words_and_no_title_and_each_has_a_caption():
+    rows = [*ROWS, Row("a+b", "latency", 25.0, "us")]
+    options = {"peers": ["rival"], "words": {"a": "fused", "b": "bf16", "rival": "cuDNN"}}
+    figures = report.ablation_figures(rows, **options)
+    labels = [text.get_text() for text in figures["step_time"].axes[0].get_yticklabels()]
+    assert labels == ["baseline", "ours", "cuDNN", "fused + bf16"]
+    assert [figure.get_suptitle() for figure in figures.values()] == ["", ""]
+    captions = report.ablation_captions(rows, "On a toy", **options)
+    assert list(captions) == list(figures)
+    assert captions["step_time"].startswith(
+        "The fastest configuration, “ours”, takes 20.0 µs. "
+        "The fastest peer, “cuDNN”, takes 10.0 µs. On a toy. "
+    )
+
+
+def test_a_style_drops_a_variant_from_the_front():
+    with report.styled(report.PaperStyle(drop=("rival",))):
+        assert front()[0] == [20]
