@@ -4,7 +4,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: figures lab test test-slow chromium
+.PHONY: figures lab test test-slow debian-packages
 
 figures: .venv/.ready
 	$(BIN)/labkit run --report $(ARGS)
@@ -12,7 +12,7 @@ figures: .venv/.ready
 lab: .venv/.ready
 	$(BIN)/labkit lab $(ARGS)
 
-test: .venv/.ready chromium
+test: .venv/.ready debian-packages
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -21,10 +21,12 @@ test: .venv/.ready chromium
 test-slow: .venv/.ready
 	$(BIN)/pytest -m slow
 
-# For the browser tests, which skip without it. It is installed only for root, as on a CI machine.
-chromium:
-	-@if [ "$$(id -u)" = 0 ] && ! command -v chromium >/dev/null; then \
-		apt-get update -qq && apt-get install -y -qq --no-install-recommends chromium >/dev/null; \
+# The tests in a browser and in TeX skip without these. They are installed only for root, as on a CI machine.
+# TeX needs the first of its two for booktabs, and the second for Times.
+DEBIAN_PACKAGES := chromium texlive-latex-recommended texlive-fonts-recommended
+debian-packages:
+	-@if [ "$$(id -u)" = 0 ] && ! { command -v chromium && kpsewhich booktabs.sty ptmr7t.tfm; } >/dev/null 2>&1; then \
+		apt-get update -qq && apt-get install -y -qq --no-install-recommends $(DEBIAN_PACKAGES) >/dev/null; \
 	fi
 
 .venv/.ready: pyproject.toml

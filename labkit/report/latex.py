@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
+from collections.abc import Mapping
 
 from ..errors import warn
 
@@ -43,6 +44,7 @@ _SPELT = _TEXT | {c: f"${code}$" for c, code in _MATH.items()}
 _DIRECT = "¡£§©®¼½¾¿ÆØßæøŁłŒœ—‘’“”†‡•…€™"
 _ACCENTS = "\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327"
 _UNSAFE_IN_LABEL = re.compile(r"[^A-Za-z0-9_.:-]")
+_STUDY_IN_LABEL = re.compile(rb"(?<=^\\label\{(?:fig|tab):)[^:}]+", re.MULTILINE)
 
 
 class Latex(str):
@@ -72,6 +74,15 @@ def latex_caption(caption: str, label: str = "") -> str:
     if label:
         lines.append(rf"\label{{{_UNSAFE_IN_LABEL.sub(_as_code, label)}}}")
     return "\n".join(lines)
+
+
+def relabelled(files: Mapping[str, bytes], run: str) -> dict[str, bytes]:
+    """Put `run` in place of the study in each label, so that two runs can be in one paper."""
+    name = _UNSAFE_IN_LABEL.sub(_as_code, run).encode()
+    return {
+        file: _STUDY_IN_LABEL.sub(name, content) if file.endswith(".tex") else content
+        for file, content in files.items()
+    }
 
 
 def _as_code(found: re.Match[str]) -> str:

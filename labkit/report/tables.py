@@ -12,12 +12,11 @@ import pandas as pd
 from ..errors import is_number
 from ..files.writing import csv_text
 from ..results.values import unwrapped
-from .latex import Latex, latex_caption, latex_text
+from .latex_table import latex_table
 
 _MISSING = "–"
 # Spreadsheets skip blanks and invisible characters before a formula, and take full-width signs.
 _FORMULA = re.compile(r"[\t\r]|[\s\0-\x1f\u200b-\u200f\ufeff]*[=+\-@\uff1d\uff0b\uff0d\uff20]")
-_PAGE_CHARACTERS = 115  # across two columns, in the tables' size of type
 
 
 def significant(value: Any, digits: int = 3) -> str:
@@ -50,20 +49,31 @@ def markdown_paragraph(text: str) -> str:
 
 def render_table(table: pd.DataFrame, caption: str = "", label: str = "") -> dict[str, str]:
     """Return the files' contents by their suffix. A named index becomes the first columns."""
+    header, rows, numeric = _cells(table)
+    shown = [[_shown(x) for x in row] for row in rows]
+    return {
+        "csv": _csv([header, *rows]),
+        "tex": latex_table(header, shown, numeric, caption, label),
+        "md": _markdown(header, shown, numeric, caption),
+    }
+
+
+def markdown_table(table: pd.DataFrame) -> str:
+    """The Markdown of `render_table` alone."""
+    header, rows, numeric = _cells(table)
+    return _markdown(header, [[_shown(x) for x in row] for row in rows], numeric, "")
+
+
+def _cells(table: pd.DataFrame) -> tuple[list[str], list[tuple[Any, ...]], list[bool]]:
+    """Return the header, the rows, and whether each column holds numbers."""
     if table.empty:
         raise ValueError("the table has no rows: check the filter that chose them")
     if any(name is not None for name in table.index.names):
         table = table.reset_index()
     header = [name if isinstance(name, str) else str(name) for name in table.columns]
     columns = [_values(column) for _, column in table.items()]
-    right = [all(is_number(x) or pd.isna(x) for x in column) for column in columns]
-    rows = list(zip(*columns, strict=True))
-    shown = [[_shown(x) for x in row] for row in rows]
-    return {
-        "csv": _csv([header, *rows]),
-        "tex": _latex(header, shown, right, caption, label),
-        "md": _markdown(header, shown, right, caption),
-    }
+    numeric = [all(is_number(x) or pd.isna(x) for x in column) for column in columns]
+    return header, list(zip(*columns, strict=True)), numeric
 
 
 def _values(series: pd.Series) -> list[Any]:
@@ -92,36 +102,8 @@ def _csv(rows: list[Any]) -> str:
     return csv_text(map(cell, row) for row in rows)
 
 
-def _latex(
-    header: list[str], rows: list[list[str]], right: list[bool], caption: str, label: str
-) -> str:
-    columns = "".join("r" if flag else "l" for flag in right)
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    padding = 3 * len(header)
-    characters = sum(map(max, widths, map(len, header))) + padding
-    if characters > _PAGE_CHARACTERS:
-        header = list(map(_stacked, header, widths, columns))
-    top, *body = (" & ".join(map(latex_text, row)) + r" \\" for row in (header, *rows))
-    lines = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", top, r"\midrule", *body]
-    lines += [r"\bottomrule", r"\end{tabular}"]
-    if caption:
-        opening = [r"\begin{table*}", r"\centering\footnotesize\setlength{\tabcolsep}{4pt}"]
-        lines = [*opening, latex_caption(caption, label), *lines, r"\end{table*}"]
-    return "\n".join(lines) + "\n"
-
-
-def _stacked(heading: str, width: int, side: str) -> str:
-    """Break a heading that is wider than its column into two lines, near its middle."""
-    spaces = [at for at, character in enumerate(heading) if character == " "]
-    if isinstance(heading, Latex) or len(heading) <= width or not spaces:
-        return heading
-    at = min(spaces, key=lambda at: abs(2 * at - len(heading)))
-    lines = rf"{latex_text(heading[:at])}\\{latex_text(heading[at + 1 :])}"
-    return Latex(rf"\begin{{tabular}}[b]{{@{{}}{side}@{{}}}}{lines}\end{{tabular}}")
-
-
-def _markdown(header: list[str], rows: list[list[str]], right: list[bool], caption: str) -> str:
+def _markdown(header: list[str], rows: list[list[str]], numeric: list[bool], caption: str) -> str:
     top, *body = (f"| {' | '.join(map(markdown_text, row))} |" for row in (header, *rows))
-    rule = f"|{'|'.join('---:' if flag else '---' for flag in right)}|"
+    rule = f"|{'|'.join('---:' if flag else '---' for flag in numeric)}|"
     above = [markdown_paragraph(caption), ""] if caption else []
     return "\n".join([*above, top, rule, *body]) + "\n"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from ..report.contents import INCOMPLETE, MEASURED_ON
 from ..report.tables import markdown_paragraph, markdown_text
 from ..results import Run
 from .endings import reasons, unfinished_suites
@@ -14,7 +15,7 @@ def render_findings(run: Run, paragraphs: Iterable[str]) -> str:
     record = run.record
     paragraphs = list(paragraphs)
     if unfinished := unfinished_suites(record):
-        notice = f"This run is incomplete: points are missing in {', '.join(unfinished)}."
+        notice = f"{INCOMPLETE}: points are missing in {', '.join(unfinished)}."
         paragraphs.insert(1, notice)  # straight after the answer, which it qualifies
     blocks = [f"# {markdown_text(record['study'])}: findings"]
     blocks += map(markdown_paragraph, paragraphs)
@@ -28,6 +29,6 @@ def render_findings(run: Run, paragraphs: Iterable[str]) -> str:
             blocks.append("\n".join(f"- {markdown_paragraph(item)}" for item in items))
     versions = record.get("versions", {})
     stack = ", ".join(f"{name} {version}" for name, version in versions.items() if version)
-    blocks.append("## Measured on")
+    blocks.append(f"## {MEASURED_ON}")
     blocks.append(markdown_paragraph(f"{record['device']}; preset {record['preset']}; {stack}."))
     return "\n\n".join(blocks) + "\n"

@@ -1,7 +1,6 @@
 import csv
 import io
-import shutil
-import subprocess
+import re
 import warnings
 
 import pandas as pd
@@ -10,9 +9,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
+from tex_support import compile_tex, needs_tex
 
-from labkit.report import Latex, significant
-from labkit.report.latex import latex_text
+from labkit.report import Latex, significant, styled
+from labkit.report.latex import latex_label, latex_text, relabelled
 from labkit.report.tables import markdown_paragraph, render_table
 
 
@@ -35,7 +35,7 @@ def test_symbols_are_spelt_and_a_character_that_tex_lacks_is_named():
         assert latex_text("a 速") == "a 速"
 
 
-@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+@needs_tex
 def test_tex_sets_every_character_that_passes_without_a_warning(tmp_path):
     passed = []
     for character in map(chr, range(0x2300)):
@@ -47,10 +47,8 @@ def test_tex_sets_every_character_that_passes_without_a_warning(tmp_path):
     body = " ".join(passed)
     source = rf"\documentclass{{article}}\begin{{document}}{body}\end{{document}}"
     (tmp_path / "all.tex").write_text(source, "utf-8")
-    command = ["pdflatex", "-interaction=nonstopmode", "all"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True)
-    log = (tmp_path / "all.log").read_text(errors="replace")
-    assert done.returncode == 0 and "Missing character" not in log, log[-2000:]
+    faults = compile_tex(tmp_path / "all.tex", tmp_path)
+    assert [fault for fault in faults if "Overfull" not in fault] == []
 
 
 def test_mathematics_can_be_asked_for():
@@ -93,6 +91,60 @@ def test_a_table_wider_than_a_page_gets_headings_of_two_lines():
     wide = pd.DataFrame({f"Median_{n} latency (ms)": [1] for n in range(8)})
     assert r"Median\_0 latency (ms) &" in render_table(narrow)["tex"]
     assert r"}Median\_0\\latency (ms)" in render_table(wide)["tex"]
+
+
+@pytest.mark.parametrize(
+    ("style", "columns", "kind"),
+    [
+        ("default", 3, "table"),
+        ("default", 9, "table*"),
+        ("ieee", 9, "table*"),
+        ("neurips", 9, "table"),
+    ],
+)
+def test_a_table_is_one_column_wide_where_it_fits(style, columns, kind):
+    table = pd.DataFrame({f"Time {n}": [12345] for n in range(columns)})
+    with styled(style):
+        tex = render_table(table, "Times.", "tab:a:b")["tex"]
+    assert re.findall(r"\\begin\{(table\*?)\}", tex) == [kind]
+    assert "\\caption{Times.}\n\\label{tab:a:b}\n" in tex
+
+
+def test_a_table_without_a_caption_is_one_tabular_for_a_float_of_the_users():
+    tex = render_table(pd.DataFrame({f"c{n}": range(90) for n in range(50)}), label="tab:a:b")[
+        "tex"
+    ]
+    assert re.findall(r"\\(?:begin|end|label)\{.*?\}", tex) == [
+        r"\begin{tabular}",
+        r"\end{tabular}",
+    ]
+
+
+def test_a_divided_table_has_each_value_once_beside_the_name_of_its_row():
+    values = {f"c{n}": range(1000 * n, 1000 * n + 130) for n in range(1, 40)}
+    table = pd.DataFrame(values, pd.Index([f"r{n}" for n in range(130)], name="row"))
+    tex = render_table(table, "Large.", "tab:a:b")["tex"]
+    found = []
+    for row, cells in re.findall(r"^r(\d+) & (.*) \\\\$", tex, re.MULTILINE):
+        found += [int(cell) for cell in cells.split(" & ") if int(cell) % 1000 == int(row)]
+    assert sorted(found) == sorted(table.to_numpy().flat)
+    assert tex.count(r"\caption") == tex.count(r"\label") == 1
+    assert tex.count("continued") == tex.count(r"\begin{table*}") - 1 > 2
+
+
+def test_latex_has_minus_signs_and_powers_of_ten_in_numbers_alone():
+    tex = render_table(pd.DataFrame({"a": [-1.5], "b": [-4e-7], "c": ["-1e-3"]}))["tex"]
+    assert r"$-$1.50 & $-4{\times}10^{-7}$ & -1e-3 \\" in tex
+
+
+def test_a_label_is_safe_in_tex_and_can_name_a_run_in_place_of_its_study():
+    label = latex_label("table", "kv", "50% {a}")
+    files = {k: v.encode() for k, v in render_table(pd.DataFrame({"a": [1]}), "A.", label).items()}
+    renamed = relabelled({"t.tex": files["tex"], "t.md": files["md"]}, "h100_kv")
+    assert (
+        re.search(rb"\\label.*", renamed["t.tex"])[0] == rb"\label{tab:h100_kv:50+25++20++7b+a+7d+}"
+    )
+    assert renamed["t.md"] == files["md"]
 
 
 def test_an_empty_table_is_refused():

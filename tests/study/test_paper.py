@@ -2,13 +2,12 @@
 
 import json
 import re
-import shutil
-import subprocess
 from xml.etree import ElementTree
 
 import pytest
 from run_support import RECORD, contents, rows_of, write
 from support import ROOT, python, write_notebook
+from tex_support import compile_tex, needs_tex
 
 from labkit.cli import main
 from labkit.report import COLUMN_IN, PAGE_IN
@@ -34,7 +33,9 @@ def paper(tmp_path_factory):
 def test_the_committed_tables_findings_and_numbers_follow_from_the_results(paper, study):
     drawn, stored = contents(paper / study), contents(RECORDED / study)
     names = set(json.loads(stored["exports.json"])) - {"numbers.json", "numbers.tex"}
-    assert {name for name in drawn if not name.endswith((".svg", ".json"))} == names
+    assert (
+        set(json.loads(drawn["exports.json"])) - {x for x in drawn if x.endswith(".svg")} == names
+    )
     for name in names:
         assert name.endswith((".pdf", ".png")) or drawn[name].decode() == stored[name].decode()
     macros = [x for x in (paper / "numbers.tex").open() if f"{{\\{macro_name(study)}" in x]
@@ -61,16 +62,26 @@ def test_every_figure_is_one_or_two_columns_wide_in_three_formats(paper):
 
 
 @together
-@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+@needs_tex
 def test_tex_compiles_every_figure_table_and_macro_within_the_page(paper, tmp_path):
-    options = ["-halt-on-error", "-interaction=nonstopmode", f"-output-directory={tmp_path}"]
-    done = subprocess.run(["pdflatex", *options, "specimen"], cwd=paper, capture_output=True)
-    log = (tmp_path / "specimen.log").read_text(errors="replace")
-    assert done.returncode == 0, log[-2000:]
-    assert not re.search("Overfull|Missing character|too large", log)
+    assert compile_tex(paper / "specimen.tex", tmp_path) == []
     used = (paper / "specimen.tex").read_text()
     for file in [*paper.glob("*/*.tex"), *paper.glob("*/*.pdf")]:
         assert f"{{{file.parent.name}/{file.name}}}" in used
+
+
+@together
+def test_every_figure_and_table_has_a_caption_and_a_label(paper):
+    for study in built_in():
+        contents = json.loads((paper / study / "contents.json").read_text())
+        assert contents["question"].endswith("?") and contents["items"]
+        for item in contents["items"]:
+            suffix = ".caption.tex" if item["kind"] == "figure" else ".tex"
+            tex = (paper / study / (item["name"] + suffix)).read_text()
+            assert (
+                "\\caption{" in tex
+                and f"\\label{{{item['kind'][:3]}:{study}:{item['name']}}}" in tex
+            )
 
 
 def test_a_run_never_chooses_the_code_that_draws_it(tmp_path, capsys):

@@ -3,6 +3,7 @@
 import cProfile
 import errno
 import itertools
+import json
 import os
 import pstats
 import warnings
@@ -16,7 +17,7 @@ import pytest
 import torch
 from run_support import contents
 
-from labkit import bench
+from labkit import bench, report
 from labkit.errors import Refused, warn
 from labkit.report.page import write_page
 from labkit.results import Row, read_run
@@ -29,7 +30,8 @@ POINTS = bench.grid(size=[1, 2, 3])
 def start(out, namespace=None, **given):
     namespace = {} if namespace is None else namespace
     namespace.update(out=str(out), device="cpu", **given)
-    return Study("toy", namespace, suites=["main", "extra"], parameters={"n": Param(int, 1)})
+    declared = {"n": Param(int, 1)}
+    return Study("toy", namespace, suites=["main", "extra"], parameters=declared, question="Why?")
 
 
 def draw(size):
@@ -213,7 +215,16 @@ def test_warnings_are_kept_with_the_run_and_redrawn_with_it(tmp_path):
     study.finish()
     assert study.read().record["warnings"] == ["before .../x.csv", "during a point", "late"]
     findings = (study.folder / "findings.md").read_text()
-    assert "\\## Text\n\n## Warnings\n\n- before .../x.csv\n- during a point\n- late\n" in findings
+    *blocks, measured_on = findings.split("\n\n")
+    assert blocks == [
+        "# toy: findings",
+        "\\## Text",
+        "This run is incomplete: points are missing in extra.",
+        "## Warnings",
+        "- before .../x.csv\n- during a point\n- late",
+        "## Measured on",
+    ]
+    assert measured_on.startswith(f"{study.read().record['device']}; preset quick; labkit ")
 
     again = start(tmp_path / "b", recorded=study.folder)
     warn("on the laptop that redraws")
@@ -302,3 +313,42 @@ def test_a_cell_that_is_run_again_withdraws_what_it_drew(tmp_path):
         study.save_table(name, pd.DataFrame({"a": [1]}))
     study.finish()
     assert {path.stem for path in study.folder.glob("*.tex")} == {"stays", "new"}
+
+
+def line_figure():
+    with report.new_figure(report.COLUMN_IN, 1) as (figure, axes):
+        axes.plot([1, 2])
+    return figure
+
+
+def test_the_contents_keep_the_notebooks_order_when_its_cells_are_run_again(tmp_path):
+    def listed():
+        contents = json.loads((study.folder / "contents.json").read_text())
+        assert contents["question"] == "Why?" and "contents.json" in exports(study.folder)
+        return [f"{item['kind']} {item['name']}" for item in contents["items"]]
+
+    study = start(tmp_path)
+    for name in "zaz":
+        watching._before_cell(SimpleNamespace(cell_id=name))
+        study.save_figure(name, line_figure())
+        study.save_table(name, pd.DataFrame({"a": [1]}))
+    assert listed() == ["figure z", "table z", "figure a", "table a"]
+    watching._before_cell(SimpleNamespace(cell_id="z"))  # and now it draws nothing
+    study.finish()
+    assert listed() == ["figure a", "table a"]
+
+
+def test_a_caption_is_shown_under_its_figure_and_saved_beside_it(tmp_path, monkeypatch):
+    shown = []
+    monkeypatch.setattr("labkit.study.study.display", shown.append)
+    study = start(tmp_path)
+    study.save_figure("with", line_figure(), f"50% of *{{x}}*, from {tmp_path}/a.csv")
+    study.save_figure("without", line_figure())
+    assert [type(output).__name__ for output in shown] == ["Image", "Markdown", "Image"]
+    assert shown[1].data == r"50% of \*{x}\*, from .../a.csv"
+    captions = {file.name: file.read_text() for file in study.folder.glob("*.caption.*")}
+    assert captions == {
+        "with.caption.txt": "50% of *{x}*, from .../a.csv\n",
+        "with.caption.tex": r"\caption{50\% of {*}\{x\}{*}, from .../a.csv}"
+        "\n\\label{fig:toy:with}\n",
+    }
