@@ -2,40 +2,19 @@
 
 from __future__ import annotations
 
-import base64
-import html
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
-
-from markdown_it import MarkdownIt
 
 from ..files.sealed import SEAL, check_replaceable, write_sealed
-from ..paths import public_text
-from ..results import read_run
-from ..results.exports import exports
+from ..results import Run, read_run
+from .page_parts.drawn import read_drawn
+from .page_parts.markup import as_html, counted
+from .page_parts.run_names import run_names, started
+from .page_parts.section import Section
+from .page_parts.stylesheet import STYLESHEET
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _GENERATOR = f'<meta name="generator" content="labkit"><meta name="checksum" content="{SEAL}">'
-_STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem;
-  color: #1a1a1a; background: white; overflow-wrap: anywhere }
-h2 { border-bottom: 1px solid #bbb; margin-top: 3rem }
-figure { margin: 1.5rem 0 } img { max-width: 100%; height: auto }
-figcaption, summary, small { color: #555 } summary { cursor: pointer }
-details { margin: .5rem 0; overflow-x: auto }
-table { border-collapse: collapse; font-size: 13px; font-variant-numeric: tabular-nums }
-th, td { padding: .15rem .6rem; text-align: left; border-bottom: 1px solid #ddd;
-  overflow-wrap: normal }
-"""
-_PIXELS_A_DOT = 130 / 300  # figures have 300 dots an inch, and are shown at 130 pixels an inch
-_MOST_OPEN_ROWS = 20  # a longer table starts folded
-_PROVENANCE = "device state started preset parameters files versions git_commit code_hash rows id"
-# Links, images and HTML are left off, so whatever a file holds is shown as text.
-_MARKDOWN = MarkdownIt("zero").enable(["heading", "list", "table", "escape", "entity"])
-_MARKDOWN.add_render_rule(
-    "text", lambda _, tokens, at, *__: html.escape(public_text(tokens[at].content))
-)
 
 
 def write_page(folders: Sequence[Path], file: Path, overwrite: bool = False) -> Path:
@@ -44,85 +23,60 @@ def write_page(folders: Sequence[Path], file: Path, overwrite: bool = False) -> 
         file /= "report.html"
     check_replaceable(file, "a report", overwrite)
     runs = [read_run(folder) for folder in folders]
-    names = [html.escape(f"{run.record['study']}, on {run.record['device']}") for run in runs]
-    links = "".join(f'<li><a href="#run-{i}">{name}</a></li>' for i, name in enumerate(names))
+    title = as_html(_title(runs))
+    sections = _sections(runs)
     parts = [
         f'<!doctype html>\n<html lang="en"><head><meta charset="utf-8">{_GENERATOR}',
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
-        '<meta name="viewport" content="width=device-width"><title>labkit report</title>',
-        f"<style>{_STYLE}</style></head><body><h1>labkit report</h1><ul>{links}</ul>",
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        f"<title>{title}</title><style>{STYLESHEET}</style></head><body>",
+        f"<header><h1>{title}</h1>",
+        *(f"<p>{as_html(paragraph)}</p>" for paragraph in _introduction(runs)),
+        '</header><nav id="contents" aria-label="Contents"><h2>Contents</h2><ol>',
+        *(section.entry(with_answer=len(runs) > 1) for section in sections),
+        "</ol></nav><main>",
+        *(section.html() for section in sections),
+        "</main></body></html>\n",
     ]
-    for index, run in enumerate(runs):
-        parts.append(f'<h2 id="run-{index}">{names[index]}</h2>')
-        parts += _drawn(run.folder)
-        parts += _provenance(run.record)
-    write_sealed(file, "\n".join([*parts, "</body></html>\n"]))
+    write_sealed(file, "\n".join(parts))
     return file
 
 
-def _drawn(folder: Path) -> Iterator[str]:
-    files = [folder / name for name in exports(folder) if not (folder / name).is_symlink()]
-    if not files:
-        yield "<p>Nothing is drawn in this run's folder. <code>labkit draw</code> does that.</p>"
-    pages = {f.stem: f.read_text("utf-8-sig", "replace") for f in files if f.suffix == ".md"}
-    if findings := pages.pop("findings", None):
-        yield "<h3>Findings</h3>"
-        yield _findings(findings)
-    if figures := [file for file in files if file.suffix == ".png"]:
-        yield "<h3>Figures</h3>"
-        yield from map(_figure, figures)
-    if pages:
-        yield "<h3>Tables</h3>"
-        yield from (_table(name, text) for name, text in pages.items())
+def _sections(runs: Sequence[Run]) -> list[Section]:
+    """One for each run, in the order given, but with the runs of a study together."""
+    studies = [run.record["study"] for run in runs]
+    runs = sorted(runs, key=lambda run: studies.index(run.record["study"]))
+    sections = []
+    for number, (run, name) in enumerate(zip(runs, run_names(runs), strict=True), start=1):
+        has_siblings = studies.count(run.record["study"]) > 1
+        sections.append(Section(number, run, read_drawn(run), name, has_siblings))
+    return sections
 
 
-def _findings(markdown: str) -> str:
-    """Without its title, and with its headings below those of the page."""
-    _title, _, body = markdown.strip().partition("\n\n")
-    tokens = _MARKDOWN.parse(body)
-    for token in tokens:
-        if token.type in ("heading_open", "heading_close"):
-            token.tag = "h4"
-    return _MARKDOWN.renderer.render(tokens, _MARKDOWN.options, {})
+def _title(runs: Sequence[Run]) -> str:
+    studies, devices = _distinct(runs, "study"), _distinct(runs, "device")
+    what = studies[0] if len(studies) == 1 else f"{len(studies)} studies"
+    where = devices[0] if len(devices) == 1 else f"{len(devices)} devices"
+    return f"{what} on {where}"
 
 
-def _figure(file: Path) -> str:
-    content = file.read_bytes()
-    name = html.escape(file.stem)
-    dots = int.from_bytes(content[16:20])  # where a PNG's header has its width
-    source = f"data:image/png;base64,{base64.b64encode(content).decode()}"
-    image = f'<img src="{source}" alt="{name}" width="{round(_PIXELS_A_DOT * dots)}">'
-    return f"<figure>{image}<figcaption>{name}</figcaption></figure>"
+def _introduction(runs: Sequence[Run]) -> Iterator[str]:
+    studies = counted(len(_distinct(runs, "study")), "study", "studies")
+    devices = " and ".join(_distinct(runs, "device"))
+    days = sorted({f"{time:%Y-%m-%d}" for time in map(started, runs) if time})
+    when = ""
+    if days:
+        when = f", on {days[0]}" if len(days) == 1 else f", between {days[0]} and {days[-1]}"
+    yield (
+        f"This report covers {counted(len(runs), 'run')} of {studies}, measured on {devices}{when}."
+        " It was made with labkit, a workbook on where a transformer's time goes on real hardware."
+    )
+    yield (
+        "A study asks one question. Its section gives the answer first, then the figures and tables"
+        " behind it, and last the settings and versions that you need to repeat it. The results"
+        " hold for the device and the shapes that are named with them."
+    )
 
 
-def _table(name: str, markdown: str) -> str:
-    """A table that folds away under its caption."""
-    lines = markdown.splitlines()
-    rows = [line for line in lines if line.startswith("|")]
-    caption = " ".join(line for line in lines if line and not line.startswith("|"))
-    state = " open" if len(rows) <= _MOST_OPEN_ROWS else ""
-    summary = f"<summary><b>{html.escape(name)}</b> {_MARKDOWN.renderInline(caption)}</summary>"
-    table = _MARKDOWN.render("\n".join(rows))
-    return f"<details{state}>{summary}{table}</details>"
-
-
-def _without_folders(value: Any) -> Any:
-    """A stored run may name its inputs by absolute paths, even another machine's."""
-    if isinstance(value, list):
-        return [_without_folders(item) for item in value]
-    is_absolute = isinstance(value, str) and Path(value).is_absolute()
-    return f".../{Path(value).name}" if is_absolute else value
-
-
-def _provenance(record: dict[str, Any]) -> Iterator[str]:
-    def listed(value: Any) -> str:
-        if not isinstance(value, dict):
-            return str(value)
-        return ", ".join(f"{k}={_without_folders(v)}" for k, v in value.items() if v is not None)
-
-    yield "<h3>Provenance</h3><table>"
-    for name in _PROVENANCE.split():
-        if record.get(name):
-            yield f"<tr><th>{name}</th><td>{html.escape(listed(record[name]))}</td></tr>"
-    hashes = {suite: entry["code_hash"] for suite, entry in record["suites"].items()}
-    yield f"<tr><th>code of each suite</th><td>{html.escape(listed(hashes))}</td></tr></table>"
+def _distinct(runs: Sequence[Run], field: str) -> list[str]:
+    return list(dict.fromkeys(run.record[field] for run in runs))
