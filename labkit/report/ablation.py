@@ -155,7 +155,8 @@ def _draw_pareto(
     solid = {"marker": "o", "color": nth_style(0).color}
     hollow = {"marker": "s", "color": "0.35", "markerfacecolor": "none", "markersize": 5.5}
     for is_peer, group in placed.groupby("peer"):
-        look = {"linestyle": "none", "markeredgewidth": 0.8, **(hollow if is_peer else solid)}
+        look: dict[str, Any] = {"linestyle": "none", "markeredgewidth": 0.8}
+        look |= hollow if is_peer else solid
         axes.plot([], [], label="peer" if is_peer else "configuration", **look)
         for name in group.index:
             axes.plot(x[name], gap[name], **look | {"color": own_color(name) or look["color"]})

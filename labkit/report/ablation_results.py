@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pandas as pd
@@ -47,7 +47,7 @@ class AblationResults:
         self.cosines = cosine_rows[["value"]].T if cosines is None else cosines
 
         names = times.index if shown is None else [name for name in shown if name in times.index]
-        times = times.loc[shown_series(names, self.words)]
+        times = times.loc[self._shown(names)]
         self.times = times.assign(
             speedup=speedups["value"].reindex(times.index),
             worst_cosine=self.cosines.min().reindex(times.index),
@@ -55,14 +55,22 @@ class AblationResults:
             peer=times.index.isin(list(peers)),
         )
         self.placed = self.times.dropna(subset=["value", "worst_cosine"])
-        levers = shown_series(speedups.index[speedups["note"].str.endswith("alone")], self.words)
+        levers = self._shown(speedups.index[speedups["note"].str.endswith("alone")])
         self.levers = speedups.loc[levers]
         pairs = [pair for pair in interactions.index if set(pair.split("+")) <= set(levers)]
         self.interactions = interactions.loc[pairs]
-        self.scale, self.unit = (1e-3, "ms") if times["value"].max() >= 1e3 else (1, "µs")
+        is_slow = times["value"].max() >= 1e3
+        self.scale = 1e-3 if is_slow else 1.0
+        self.unit = "ms" if is_slow else "µs"
 
     def label(self, name: str) -> str:
         return series_label(name, self.words)
+
+    def _shown(self, names: Sequence[str]) -> list[str]:
+        shown = shown_series(names, self.words)
+        if len(names) and not shown:
+            raise ValueError(f"the style drops {', '.join(names)}, so a figure has no series left")
+        return shown
 
 
 def pareto_front(times: pd.Series, cosines: pd.Series) -> list[str]:

@@ -6,6 +6,7 @@ import io
 import sys
 import tempfile
 import textwrap
+from typing import Any
 
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
@@ -81,17 +82,16 @@ def _save_draft(figure: Figure, boxes: list[Bbox]) -> str:
 
     The file is in the system's temporary folder, which outlasts a command's own scratch folder.
     """
-    look = {"fill": False, "edgecolor": "red", "linewidth": 0.6, "clip_on": False}
-    outlines = [
-        Rectangle(box.p0, box.width, box.height, transform=figure.dpi_scale_trans, **look)
-        for box in [figure.bbox_inches, *boxes]
-    ]
+    look: dict[str, Any] = {"fill": False, "edgecolor": "red", "linewidth": 0.6, "clip_on": False}
+    to_fractions = figure.dpi_scale_trans + figure.transFigure.inverted()
+    shares = [box.transformed(to_fractions) for box in [figure.bbox_inches, *boxes]]
+    outlines = [Rectangle(box.p0, box.width, box.height, **look) for box in shares]
     for outline in outlines:
         figure.add_artist(outline)
     # Text far away, as at a wrong coordinate, must not make the picture huge.
-    extent = Bbox.intersection(figure.get_tightbbox(), figure.bbox_inches.padded(10))
+    extent: Any = Bbox.intersection(figure.get_tightbbox(), figure.bbox_inches.padded(10))
     png = io.BytesIO()
-    figure.savefig(png, format="png", dpi=_DRAFT_DPI, bbox_inches=extent.padded(0.1))
+    figure.savefig(png, format="png", dpi=_DRAFT_DPI, bbox_inches=extent.padded(0.2))
     for outline in outlines:
         outline.remove()
     with tempfile.NamedTemporaryFile(prefix="labkit_draft_", suffix=".png", delete=False) as file:

@@ -40,7 +40,6 @@ class PaperStyle:
         rename: What to call a series.
         drop: The series that figures leave out.
         given: The keys that the file sets.
-        source: What `--style` takes to put this style in force, if it was loaded.
     """
 
     name: str = "default"
@@ -54,7 +53,6 @@ class PaperStyle:
     rename: Mapping[str, str] = field(default_factory=dict)
     drop: tuple[str, ...] = ()
     given: frozenset[str] = frozenset()
-    source: str = ""
 
     def sets(self, key: str) -> bool:
         """Whether the style says anything about `key`. What it says beats a user's rcParams."""
@@ -70,8 +68,7 @@ def shipped_styles() -> list[str]:
 
 def load_style(source: str | Path) -> PaperStyle:
     """Return the shipped style of this name, or else the style in this file."""
-    style = _load(source, Path(), ())
-    return style if style is DEFAULT else dataclasses.replace(style, source=str(source))
+    return _load(source, Path(), ())
 
 
 def _load(source: str | Path, folder: Path, heirs: tuple[Path, ...]) -> PaperStyle:
@@ -123,7 +120,7 @@ def _read_fields(file: Path) -> Fields:
 
 def _extended(base: PaperStyle, name: str, values: dict[str, Any]) -> PaperStyle:
     """What `values` say of series adds to what `base` says. Any other value replaces its own."""
-    merged = values | {
+    merged: dict[str, Any] = values | {
         "colors": {**base.colors, **values.get("colors", {})},
         "rename": {**base.rename, **values.get("rename", {})},
         "drop": (*base.drop, *values.get("drop", ())),

@@ -66,8 +66,8 @@ def _series_of(figure: Figure) -> Series:
     claimed = {artist for artists in in_figure.values() for artist in artists}
     for axes, own in labelled.items():
         unlabelled = [artist for artist in _marks(axes) if artist not in claimed]
-        legend = axes.get_legend()
-        owners = _owners(_joined(own, _keys_of(legend) if legend else {}))
+        own_legend = axes.get_legend()
+        owners = _owners(_joined(own, _keys_of(own_legend) if own_legend else {}))
         shared = _owners(in_figure)
         if not owners and len(shared.keys() & set(map(_color_of, unlabelled))) > 1:
             owners = shared  # this panel repeats the series that another one labels
@@ -197,7 +197,7 @@ def _rename(figure: Figure) -> None:
             text.set_text(_new_name(text.get_text()))
             _RENAMED.add(text)
     for axis in (axis for axes in figure.axes for axis in (axes.xaxis, axes.yaxis)):
-        places = axis.get_majorticklocs()
+        places = list(axis.get_majorticklocs())
         labels = axis.get_major_formatter().format_ticks(places)
         renamed = [_new_name(label) for label in labels]
         if renamed != labels and axis.major not in _RENAMED:  # panels may share their ticks

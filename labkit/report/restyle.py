@@ -38,9 +38,9 @@ def adopt(figure: Figure) -> None:
             text.set_fontfamily(settings["font.family"])
             text.set_math_fontfamily(settings["mathtext.fontset"])
     if style.sets("font_size") and texts:
-        factor = style.font_size / statistics.median(text.get_fontsize() for text in texts)
+        factor = style.font_size / statistics.median(_size(text) for text in texts)
         for text in texts:
-            text.set_fontsize(factor * text.get_fontsize())
+            text.set_fontsize(factor * _size(text))
     apply_palette(figure)
 
     old_width, old_height = figure.get_size_inches()
@@ -57,7 +57,7 @@ def settle_text(figure: Figure) -> None:
     style = current_style()
     small = DEFAULT.font_size * font_scalings["small"]
     for text in figure.findobj(Text):
-        size = text.get_fontsize()
+        size = _size(text)
         # Without a style, a smaller size than labkit's least is the user's own wish.
         if size < LEAST_FONT_SIZE and (style != DEFAULT or math.isclose(size, small)):
             text.set_fontsize(LEAST_FONT_SIZE)
@@ -72,6 +72,10 @@ def settle_text(figure: Figure) -> None:
             texts += _labels_of(axis.get_minor_ticks())
         for text in texts:
             text.set_parse_math(True)
+
+
+def _size(text: Text) -> float:
+    return text.get_fontproperties().get_size_in_points()
 
 
 def _labels_of(ticks: list[Tick]) -> list[Text]:

@@ -54,7 +54,12 @@ def draw_roofline(
     peaks = f"roof: {significant(peak_tflops)} TFLOP/s, {significant(gb_s)} GB/s"
     draw_roof(axes, peak_tflops, gb_s, color="black", label=peaks if label is None else label)
     axes.plot([ridge, ridge], [bottom, peak_tflops], ":", color="0.5", linewidth=0.6)
-    above = {"textcoords": "offset points", "ha": "center", "va": "bottom", "fontsize": "small"}
+    above: dict[str, Any] = {
+        "textcoords": "offset points",
+        "ha": "center",
+        "va": "bottom",
+        "fontsize": "small",
+    }
     axes.annotate(f"ridge at {significant(ridge)}", (ridge, peak_tflops), (0, 2), **above)
 
     styles = series_styles(axes.figure, names)

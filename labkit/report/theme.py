@@ -8,6 +8,7 @@ from typing import Any
 import matplotlib as mpl
 import seaborn as sns
 from matplotlib.colors import to_hex
+from matplotlib.rcsetup import cycler
 
 from .paper_style import COLUMN_IN, DEFAULT, PAGE_IN, PaperStyle
 from .styling import current_style
@@ -29,7 +30,7 @@ _TEXT_SIZES = {
 _ROOMY_FONT_SIZE = 8  # a figure's height leaves room for text up to this size
 _SETTINGS = {
     **sns.axes_style("ticks"),
-    "axes.prop_cycle": mpl.cycler(color=PALETTE),
+    "axes.prop_cycle": cycler(color=PALETTE),
     "axes.titlelocation": "left",
     "font.sans-serif": [DEFAULT.font],
     "axes.linewidth": 0.6,
@@ -69,7 +70,7 @@ def themed() -> AbstractContextManager[Any]:
         settings |= _size_settings(style)
     if style.palette:
         colors = [*style.palette, *PALETTE[len(style.palette) :]]
-        settings["axes.prop_cycle"] = mpl.cycler(color=colors)
+        settings["axes.prop_cycle"] = cycler(color=colors)
     settings["savefig.bbox"] = None  # cropping would change the figure's width
     return mpl.rc_context(settings)
 
