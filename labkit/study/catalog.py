@@ -5,11 +5,12 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..errors import Refused, suggestion
 from ..paths import WORKBOOK, notebook_folders
+from ..results.races import is_race
 from ..results.reader import check_run
 from ..results.rows import RECORD
 from .cells import LOST_TAG, assigned_names
@@ -17,6 +18,7 @@ from .executed import carry_over_values, has_tag
 
 # Finds the name in `Study("name", ...)` or `Study(name="name", ...)`, unless it is in a comment.
 _STUDY_CALL = re.compile(r"""^[^#\n]*\bStudy\(\s*(?:name\s*=\s*)?["']([\w.-]+)["']""", re.MULTILINE)
+_RACE_NOTEBOOK = Path(__file__).with_name("draw_race.ipynb")
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class Notebook:
 
     def import_paths(self) -> list[str]:
         """Where it finds modules. A built-in notebook looks only beside itself."""
+        if self.path.parent == _RACE_NOTEBOOK.parent:
+            return []
         folders = [self.path.parent] if self.is_built_in else notebook_folders(self.path)
         return list(map(str, folders))
 
@@ -74,13 +78,21 @@ def notebook_of(run: Path, own: Sequence[Notebook] = ()) -> Notebook:
 
     Only the study's name counts. A run may come from anyone, so it never names a file to execute.
     """
-    study = check_run(run)["study"]  # a damaged run starts nothing
+    record = check_run(run)  # a damaged run starts nothing
+    study = record["study"]
     for notebook in own:
         if notebook.study == study:
             return notebook
+    if is_race(record):
+        return _race_notebook(study)
     if study not in built_in():
         raise Refused(f"{run} is a run of {study}, which is not built in; pass --notebook")
     return read_notebook(built_in()[study])
+
+
+def _race_notebook(study: str) -> Notebook:
+    """A race has no notebook of its own. One draws them all, and takes the name of each."""
+    return replace(read_notebook(_RACE_NOTEBOOK), path=_RACE_NOTEBOOK.with_stem(study))
 
 
 def read_notebook(path: Path) -> Notebook:

@@ -62,7 +62,7 @@ def load_contestants(
     for name, entry in zip(names, entries, strict=True):
         module, source_hash = loaded[entry.file]
         function = _function_in(vars(module), entry)
-        tolerance = own_tolerance(f"{entry.file}:{entry.function}", function)
+        tolerance = checked_tolerance(name, getattr(function, "tolerance", None))
         contestants.append(Contestant(name, function, tolerance, entry.file, source_hash))
     return contestants
 
@@ -77,9 +77,8 @@ def track_contestants(study: Study, contestants: Sequence[Contestant]) -> None:
         study.track(PARAMETER, listing.encode())  # type: ignore[arg-type]
 
 
-def own_tolerance(name: str, function: Callable[..., Any]) -> float | None:
-    """The function's attribute `tolerance`, if it has one. `name` is for a refusal."""
-    tolerance = getattr(function, "tolerance", None)
+def checked_tolerance(name: str, tolerance: Any) -> float | None:
+    """Return `tolerance`, which may be None. `name` says whose it is, for a refusal."""
     if tolerance is None:
         return None
     if not (is_number(tolerance) and 0 <= tolerance < 1):

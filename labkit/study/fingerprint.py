@@ -37,10 +37,23 @@ def harness_hash() -> str:
 
 def suite_hash(measure: Callable[..., Any], statements: Sequence[str]) -> str:
     """Hash one sweep's code. `statements` are the notebook's, and empty outside a notebook."""
-    function = inspect.unwrap(getattr(measure, "func", measure))
+    function = _python_function(measure)
     modules = imported_names("\n".join(statements)) if statements else _script_imports(function)
     parts = [*_function_sources(function), *statements, module_hashes(modules)]
     return short_hash("\n".join(parts).encode())
+
+
+def functions_hash(functions: Iterable[Callable[..., Any]]) -> str:
+    """Hash some functions' source, and the user's modules that they come from or name."""
+    sources: list[str] = []
+    modules: set[str] = set()
+    for function in map(_python_function, functions):
+        sources += _function_sources(function)
+        names = _names(function.__code__) if isinstance(function, types.FunctionType) else ()
+        for value in (function, *(function.__globals__.get(name) for name in names)):
+            is_module = isinstance(value, types.ModuleType)
+            modules.add(str(getattr(value, "__name__" if is_module else "__module__", "")))
+    return short_hash("\n".join([*sources, module_hashes(modules - {"__main__"})]).encode())
 
 
 def note_loaded() -> None:
@@ -85,6 +98,14 @@ def _script_imports(function: Callable[..., Any]) -> frozenset[str]:
         return frozenset()
 
 
+def _python_function(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function inside a `functools.partial` and decorators, Triton's among them."""
+    function = inspect.unwrap(getattr(function, "func", function))
+    while type(function).__module__.startswith("triton.") and hasattr(function, "fn"):
+        function = function.fn
+    return function
+
+
 def _function_sources(first: Callable[..., Any]) -> list[str]:
     """The source of a function, and of the others in its notebook or module that it calls."""
     sources: dict[types.FunctionType, str] = {}
@@ -100,7 +121,7 @@ def _function_sources(first: Callable[..., Any]) -> list[str]:
         for name in _names(function.__code__):
             value = function.__globals__.get(name)
             if callable(value):
-                called = inspect.unwrap(value)
+                called = _python_function(value)
                 if getattr(called, "__globals__", None) is function.__globals__:
                     pending.append(called)
     return sorted(sources.values())
