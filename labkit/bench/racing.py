@@ -67,7 +67,8 @@ def race_rows(
             yield ratio_row(name, "speedup", timings[first], timing, note=first)
         if others := [other for other in timings if other != name]:
             peer = min(others, key=lambda other: timings[other].median_us)
-            yield ratio_row(name, "speedup_over_best", timings[peer], timing, note=peer)
+            lead = ratio_row(name, "speedup_over_best", timings[peer], timing, note=peer)
+            yield replace(lead, better="neither")  # it falls when another function improves
         if rules.roof:
             yield from rules.roof.rows(name, timing, flops, moved_bytes, arguments.dtype)
 

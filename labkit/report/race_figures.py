@@ -8,6 +8,7 @@ from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
+from pandas.api.types import is_any_real_numeric_dtype
 
 from ..results import Run
 from ..results.races import DTYPE_NOTE
@@ -96,24 +97,33 @@ def _figure(run: Run, metric: str, label: str, scale: float = 1, log: bool = Fal
     lines = math.ceil(len(panels) / columns)
     width = COLUMN_IN if columns == 1 else PAGE_IN
     height = 0.5 + 1.8 * lines
-    with new_figure(width, height, lines, columns, squeeze=False) as (figure, grid):
+    with new_figure(width, height, lines, columns, squeeze=False, sharey=True) as (figure, grid):
         for axes, panel in zip(grid.flat, panels, strict=False):
             if x:
-                draw_points(axes, panel, list(x), names, scale=scale, log=log)
+                draw_points(
+                    axes, panel, list(x), names, scale=scale, log=log, log_x=_log_x(panel, x)
+                )
                 axes.set_xlabel(" × ".join(x.values()))
             else:
                 draw_bars(axes, panel, ["variant"], names, scale=scale, values=True)
-            if not log:
-                axes.set_ylim(bottom=0)
             if by:
                 axes.set_title(_assignments(by, panel.iloc[0]))
         for axes in grid.flat[len(panels) :]:
             axes.remove()
         for axes in grid[:, 0]:
             axes.set_ylabel(label)
+        if not log:
+            grid[0, 0].set_ylim(bottom=0)
         if x:
             legend(figure)
     return figure
+
+
+def _log_x(rows: pd.DataFrame, x: dict[str, str]) -> bool | None:
+    """True for sizes that span a factor of 4, on which a power law is then straight."""
+    values = rows[next(iter(x))]
+    is_wide = is_any_real_numeric_dtype(values) and 0 < 4 * values.min() <= values.max()
+    return True if is_wide else None
 
 
 def _layout(rows: pd.DataFrame, varying: dict[str, str]) -> tuple[dict[str, str], dict[str, str]]:
@@ -124,8 +134,7 @@ def _layout(rows: pd.DataFrame, varying: dict[str, str]) -> tuple[dict[str, str]
     """
     if len(varying) < 2:
         return varying, {}
-    numeric = pd.api.types.is_any_real_numeric_dtype
-    x = max(varying, key=lambda column: (numeric(rows[column]), rows[column].nunique()))
+    x = max(varying, key=lambda name: (is_any_real_numeric_dtype(rows[name]), rows[name].nunique()))
     by = {column: word for column, word in varying.items() if column != x}
     panels = len(rows.drop_duplicates(list(by)))
     if panels > _MOST_PANELS or panels == len(rows.drop_duplicates(list(varying))):

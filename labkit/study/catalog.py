@@ -47,7 +47,7 @@ class Notebook:
 
     def import_paths(self) -> list[str]:
         """Where it finds modules. A built-in notebook looks only beside itself."""
-        if self.path.parent == _RACE_NOTEBOOK.parent:
+        if self.path.parent == _RACE_NOTEBOOK.parent:  # which needs only labkit
             return []
         folders = [self.path.parent] if self.is_built_in else notebook_folders(self.path)
         return list(map(str, folders))

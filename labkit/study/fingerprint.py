@@ -73,7 +73,8 @@ def module_hashes(modules: Iterable[str]) -> str:
     hashes = {}
     for name, file in reached_files(modules).items():
         hashes[name] = source_hash(file)
-        if name in _loaded and _loaded[name].digest not in (None, hashes[name]):
+        is_imported = name in _loaded and name in sys.modules
+        if is_imported and _loaded[name].digest not in (None, hashes[name]):
             raise Refused(f"{file} changed after it was imported; restart the kernel")
     return json.dumps(hashes, sort_keys=True)
 

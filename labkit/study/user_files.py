@@ -52,7 +52,10 @@ def load_files(files: Sequence[Path]) -> dict[Path, LoadedFile]:
 
 def _forget_earlier_files() -> None:
     for name in _added_modules:
-        sys.modules.pop(name, None)
+        module = sys.modules.pop(name, None)
+        package, _, last = name.rpartition(".")
+        if module and getattr(sys.modules.get(package), last, None) is module:
+            delattr(sys.modules[package], last)  # or `from package import last` would find it
     sys.path[:] = [folder for folder in sys.path if folder not in _added_folders]
     _added_modules.clear()
     _added_folders.clear()
@@ -68,7 +71,7 @@ def _load(file: Path) -> LoadedFile:
         raise Refused(f"{file} cannot be loaded: {cause_of(error)}") from None
     imported = imported_names(source, package)
     beside = _modules_beside(file, imported)
-    _added_modules.update(beside)
+    _added_modules.update(beside.keys() - sys.modules.keys())  # the notebook keeps its own
     _refuse_hidden_modules(file, imported)
     for name, module_file in beside.items():
         _refuse_hidden_modules(file, imported_names(module_file.read_bytes(), name))
@@ -116,10 +119,10 @@ def _modules_beside(file: Path, imported: frozenset[str]) -> dict[str, Path]:
 
 def _refuse_hidden_modules(file: Path, imported: frozenset[str]) -> None:
     """Python has one module of each name, so another could run in place of one beside `file`."""
-    folders = list(map(str, _import_folders(file)))
+    root = str(_import_folders(file)[-1])  # within a package, `import triton` means the library
     tops = {name.partition(".")[0] for name in imported}
     for name in sorted(tops - {*OURS, *sys.stdlib_module_names, file.stem}):
-        beside = PathFinder.find_spec(name, folders)
+        beside = PathFinder.find_spec(name, [root])
         if beside is None or beside.origin is None:
             continue
         found = importlib.util.find_spec(name)

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import ROOT
 
 from labkit.errors import Refused, suggestion
 from labkit.study import Param
@@ -125,3 +126,12 @@ def test_a_bad_file_gets_one_line_that_names_it(tmp_path, content, fault):
 
 def test_a_name_in_the_wrong_case_suggests_that_name():
     assert suggestion("h_layers", ["L_layers", "H_layers"]) == "did you mean H_layers?"
+
+
+def test_a_recorded_run_is_found_here_or_else_among_labkits_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    typed = "figures/h100/split_kv"
+    recorded = common_parameters([])["recorded"]
+    assert recorded.resolve("recorded", typed) == ROOT / typed
+    (tmp_path / typed).mkdir(parents=True)
+    assert recorded.resolve("recorded", typed) == tmp_path / typed
