@@ -19,8 +19,8 @@ def latex_table(
     style = current_style()
     columns = []
     for heading, texts, is_numeric in zip(header, zip(*rows, strict=True), numeric, strict=True):
-        cells = [[_number(text) if is_numeric else text] for text in texts]
-        columns.append(Column([heading], cells, is_numeric, style))
+        cells = [(_number(text) if is_numeric else text,) for text in texts]
+        columns.append(Column((heading,), cells, is_numeric, style))
     layout = Layout(columns, style)
     if not caption:
         return _tabular(layout.columns) + "\n"

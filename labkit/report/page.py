@@ -63,7 +63,8 @@ def _title(runs: Sequence[Run]) -> str:
 def _introduction(runs: Sequence[Run]) -> Iterator[str]:
     studies = counted(len(_distinct(runs, "study")), "study", "studies")
     devices = " and ".join(_distinct(runs, "device"))
-    days = sorted({f"{time:%Y-%m-%d}" for time in map(started, runs) if time})
+    dates = sorted({time.date() for time in map(started, runs) if time})
+    days = [f"{date.day} {date:%B %Y}" for date in dates]
     when = ""
     if days:
         when = f", on {days[0]}" if len(days) == 1 else f", between {days[0]} and {days[-1]}"

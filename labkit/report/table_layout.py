@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import combinations
 
 from .latex import Latex
@@ -27,7 +27,7 @@ _MOST_HEADING_LINES = 3
 _MOST_HEADING_WORDS = 20  # a longer heading is broken as any text is
 _LEAST_TEXT_EMS = 10  # text is not broken into narrower lines than this
 
-Cell = Sequence[str]  # its lines
+Cell = tuple[str, ...]  # its lines
 
 
 @dataclass(frozen=True)
@@ -98,18 +98,20 @@ class Layout:
         return [self._within(self._room / 3, column) for column in columns]
 
     def _within(self, limit: float, column: Column) -> Column:
-        def broken(cell: Cell) -> Cell:
-            return cell if _widest([cell], self._style) <= limit else self._lines(cell, limit)
-
         if column.width <= limit:
             return column
+        lines_of = cache(self._lines)  # a long text is often in many rows
+
+        def broken(cell: Cell) -> Cell:
+            if isinstance(cell[0], Latex) or _widest([cell], self._style) <= limit:
+                return cell
+            return lines_of(cell, limit)
+
         cells = [broken(cell) for cell in column.cells]
         return replace(column, heading=broken(column.heading), cells=cells)
 
     def _lines(self, cell: Cell, limit: float) -> Cell:
         """Break at spaces, and inside a word only if it is wider than a third of the page."""
-        if isinstance(cell[0], Latex):
-            return cell
         longest_word = max(limit, self._room / 3)
         lines: list[str] = []
         for word in " ".join(cell).split():
@@ -121,7 +123,7 @@ class Layout:
                 if self._width(lines[-1] + piece) > longest_word:
                     lines.append("")
                 lines[-1] += piece
-        return lines or [""]
+        return tuple(lines) or ("",)
 
     def _groups(self) -> list[Part]:
         """Deal the columns into the fewest groups that fit, as evenly as that allows.
@@ -148,7 +150,7 @@ class Layout:
         """Count the first columns that tell the rows apart, up to half of the page's width."""
         count = 1
         while self._table_width(self.columns[: count + 1]) <= self._room / 2:
-            rows = list(zip(*(map(tuple, x.cells) for x in self.columns[:count]), strict=True))
+            rows = list(zip(*(x.cells for x in self.columns[:count]), strict=True))
             if len(set(rows)) == len(rows):
                 break
             count += 1
@@ -200,7 +202,7 @@ def _with_broken_headings(column: Column) -> Iterator[Column]:
     for breaks in range(1, _MOST_HEADING_LINES):
         for places in combinations(range(1, len(words)), breaks):
             spans = zip((0, *places), (*places, None), strict=True)
-            ways.append([" ".join(words[start:end]) for start, end in spans])
+            ways.append(tuple(" ".join(words[start:end]) for start, end in spans))
         yield replace(column, heading=min(ways, key=cost))
 
 

@@ -49,6 +49,7 @@ def _printed(source: str) -> str:
     return re.sub(r"[{}$^_\\]", "", re.sub(r"\\[A-Za-z]+|-", "×", source))
 
 
+@functools.lru_cache(maxsize=2**16)
 def _line_ems(line: str, font: str) -> float:
     wide_spaces = len(re.findall(r"[.:?!] ", line))
     return sum(_ems(character, font) for character in line) + wide_spaces * _SENTENCE_SPACE_EMS

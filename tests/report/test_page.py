@@ -1,4 +1,5 @@
 import base64
+import io
 import json
 import re
 from html.parser import HTMLParser
@@ -7,6 +8,7 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from matplotlib.figure import Figure
 from run_support import RECORD, write
 from support import ROOT
 
@@ -126,6 +128,13 @@ def test_damaged_contents_cost_only_the_question_and_the_order(tmp_path, content
     page = page_of(draw(tmp_path / "run", files))
     assert page.section().startswith("1. toy |") and page.tags.count("img") == 2
     assert "Figure 1.1. | A. | Figure 1.2. | B. | c.png is damaged." in page.section()
+
+
+@pytest.mark.parametrize("dpi", [100, 600])
+def test_a_figure_is_shown_at_one_size_whatever_its_resolution(tmp_path, dpi):
+    Figure((2, 1)).savefig(picture := io.BytesIO(), dpi=dpi)
+    file = write_page([draw(tmp_path, {"a.png": picture.getvalue()})], tmp_path)
+    assert 'width="260" height="130"' in file.read_text()
 
 
 def test_half_a_character_in_a_question_is_shown_as_a_question_mark(tmp_path):

@@ -14,8 +14,9 @@ from .markup import as_html, counted, scrolling
 from .provenance import provenance
 from .values import value_tables
 
-_PIXELS_A_DOT = 130 / 300  # figures have 300 dots an inch, and are shown at 130 pixels an inch
+_PIXELS_AN_INCH = 130
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_INCHES_A_METRE = 39.37
 _MOST_OPEN_ROWS = 20  # a longer table starts folded
 _MOST_OPEN_VALUES = 100  # the same, where values are all that a run has to show
 
@@ -111,11 +112,8 @@ class Section:
 
     def _figure(self, index: int, item: Item) -> str:
         title = f"Figure {self.number}.{index}"
-        if item.picture.startswith(_PNG_SIGNATURE):
-            header = item.picture[16:24]  # where a PNG has its width and its height
-            width, height = (
-                round(_PIXELS_A_DOT * int.from_bytes(x)) for x in (header[:4], header[4:])
-            )
+        if size := _shown_size(item.picture):
+            width, height = size
             source = f"data:image/png;base64,{base64.b64encode(item.picture).decode()}"
             words = f"{title}: {_in_words(item.name)}"
             image = f'<img src="{source}" alt="{words}" width="{width}" height="{height}">'
@@ -133,6 +131,17 @@ class Section:
                 table = f"<details><summary>Its {rows:,} rows</summary>{table}</details>"
             parts.append(f"<figure>{_caption(title, item)}{table}</figure>")
         return "\n".join(parts)
+
+
+def _shown_size(picture: bytes) -> tuple[int, int] | None:
+    """The width and height in pixels at which to show a PNG. It is None for any other file."""
+    if not picture.startswith(_PNG_SIGNATURE):
+        return None
+    _, _, resolution = picture[:1024].partition(b"pHYs")
+    dots_an_inch = int.from_bytes(resolution[:4]) / _INCHES_A_METRE or _PIXELS_AN_INCH
+    width, height = int.from_bytes(picture[16:20]), int.from_bytes(picture[20:24])
+    scale = _PIXELS_AN_INCH / dots_an_inch
+    return round(scale * width), round(scale * height)
 
 
 def _caption(title: str, item: Item) -> str:

@@ -41,7 +41,7 @@ def _readable(rows: pd.DataFrame) -> pd.DataFrame:
         "Variant": rows["variant"],
         "Metric": rows["metric"],
         "Value": rows["value"],
-        "Unit": rows["unit"].replace("us", "µs"),
+        "Unit": rows["unit"].replace({"us": "µs", "x": "×"}),
         "95% interval": [_interval(low, high) for low, high in ends],
         "Samples": rows["n"],
         "Clock": rows["clock"],
