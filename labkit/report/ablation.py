@@ -159,7 +159,8 @@ def _draw_pareto(
         look |= hollow if is_peer else solid
         axes.plot([], [], label="peer" if is_peer else "configuration", **look)
         for name in group.index:
-            axes.plot(x[name], gap[name], **look | {"color": own_color(name) or look["color"]})
+            (marker,) = axes.plot(x[name], gap[name], **look)
+            marker.set_color(own_color(name) or look["color"])
     axes.hlines(gap, scale * placed["low"], scale * placed["high"], color="black", linewidth=0.6)
     if len(results.cosines) > 1:
         _draw_ranges(axes, x, gap, least_gap)
