@@ -33,11 +33,13 @@ _STUDIES_COPY = Path("notebooks", STUDIES.name)  # within a workbook
 def lab(folder: Path | None, jupyter_options: Sequence[str]) -> int:
     """Open the start page in JupyterLab.
 
-    Other options, such as --no-browser and --port 8888, go to Jupyter.
+    It first brings the copies in reading/ up to date, which are the notebooks with the recorded
+    figures and findings in them. Other options, such as --no-browser and --port 8888, go to Jupyter.
     """
     folder = folder or home()
     if not (folder / START).is_file():
         raise Refused(f"{folder} has no {START}; make a workbook there with labkit init")
+    _prepare_reading(folder)
     os.chdir(folder)
     # Use this environment's kernel, whatever other Jupyter the user has set up.
     os.environ["JUPYTER_PREFER_ENV_PATH"] = "1"
@@ -63,6 +65,7 @@ def init(folder: Path) -> int:
         if not target.exists():
             target.parent.mkdir(parents=True, exist_ok=True)
             replace_file(target, content)
+    _prepare_reading(folder)
     print(f"Wrote {folder.absolute()}. There, try:")
     print("  labkit lab")
     print("  labkit run notebooks/split_kv.ipynb --preset smoke")
@@ -107,6 +110,13 @@ def mention_edited_copy(notebook: Notebook, drawing: bool) -> None:
             f"this uses labkit's own {notebook.name}, and your copy differs from it; "
             f"to use yours, {advice} {os.path.relpath(copy)}"
         )
+
+
+def _prepare_reading(workbook: Path) -> None:
+    from ..study.reading import write_reading_copies
+
+    for problem in write_reading_copies(workbook):
+        complain(problem)
 
 
 def _workbook_files() -> Iterator[tuple[Path, Path]]:

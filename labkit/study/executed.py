@@ -45,22 +45,19 @@ def has_tag(cell: dict[str, Any], tag: str) -> bool:
 
 def place_for_copy(wanted: Path, source: Path, overwrite: bool) -> Path:
     """Return `wanted`, unless an edited copy is there; then `<study>.2.ipynb`, and so on."""
-    if wanted.exists() and (wanted.samefile(source) or not _read_executed(wanted)):
+    if wanted.exists() and (wanted.samefile(source) or not _is_executed(wanted)):
         raise Refused(f"the executed notebook would overwrite {wanted}; choose another --out")
     if overwrite:
         return wanted
     place = wanted
     numbers = itertools.count(2)
-    while place.exists() and (place.samefile(source) or not _is_unedited(place)):
+    while place.exists() and (place.samefile(source) or not _is_unedited_copy(place)):
         place = wanted.with_suffix(f".{next(numbers)}.ipynb")
     return place
 
 
 def copy_text(document: Document) -> str:
-    """Return the file to keep, with no absolute path in its parameters or its outputs.
-
-    Only the cells' text is sealed, since JupyterLab rewrites the rest by opening the file.
-    """
+    """Return the file to keep, with no absolute path in its parameters or its outputs."""
     papermill = document["metadata"]["papermill"]
     given = {name: _public_parameter(value) for name, value in papermill["parameters"].items()}
     document["metadata"]["papermill"] = public_value(papermill | {"parameters": given})
@@ -71,8 +68,22 @@ def copy_text(document: Document) -> str:
             _hide_paths(output)
             _hide_paths(output.get("data", {}))
     carry_over_values(document)
+    return sealed_text(document)
+
+
+def sealed_text(document: Document) -> str:
+    """Return a notebook's file, with a checksum by which `is_sealed` notices an edit.
+
+    Only the cells' text is sealed, since JupyterLab rewrites the rest by opening the file.
+    """
     document["metadata"]["labkit"] = _seal(document)
     return json.dumps(document, indent=1, ensure_ascii=False) + "\n"
+
+
+def is_sealed(path: Path) -> bool:
+    """Whether labkit wrote this notebook, and nobody has edited its cells."""
+    document = _read(path)
+    return document is not None and document["metadata"].get("labkit") == _seal(document)
 
 
 def _public_parameter(value: Any) -> Any:
@@ -92,17 +103,21 @@ def _hide_paths(output: dict[str, Any]) -> None:
             output[field] = [public_text(_COLOUR.sub("", line)) for line in text]
 
 
-def _is_unedited(path: Path) -> bool:
-    document = _read_executed(path)
-    return document is not None and document["metadata"].get("labkit") == _seal(document)
+def _is_unedited_copy(path: Path) -> bool:
+    return _is_executed(path) and is_sealed(path)
 
 
-def _read_executed(path: Path) -> Document | None:
-    """Return None for anything but an executed notebook."""
+def _is_executed(path: Path) -> bool:
+    document = _read(path)
+    return document is not None and "papermill" in document["metadata"]
+
+
+def _read(path: Path) -> Document | None:
+    """Return None for anything but a notebook."""
     try:
         document = json.loads(path.read_bytes())
         _seal(document)  # which fails if it has no cells
-        return document if "papermill" in document["metadata"] else None
+        return document if isinstance(document["metadata"], dict) else None
     except (OSError, ValueError, KeyError, TypeError):
         return None
 

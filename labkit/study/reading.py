@@ -1,0 +1,142 @@
+"""A reading copy: a study's notebook, with what its recorded run drew already in place.
+
+No cell runs to make one. The outputs are the run's own files, so it takes a moment.
+"""
+
+from __future__ import annotations
+
+import base64
+import json
+import re
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ..files import replace_file
+from ..paths import WORKBOOK
+from ..report.contents import CONTENTS
+from ..report.tables import markdown_paragraph, markdown_text
+from ..results.exports import exports
+from ..results.reader import read_record
+from ..results.rows import RECORD
+from .catalog import read_notebook
+from .cells import saving_cell, with_values
+from .executed import Document, has_tag, is_sealed, sealed_text
+
+READING = "reading"  # the folder of the copies, within a workbook
+RECORDED = "figures/h100"
+_FINDINGS = "findings.md"
+_SCREEN_PIXELS_PER_DRAWN_PIXEL = 130 / 300  # as `Study.save_figure` shows a figure
+_PNG_WIDTH_OFFSET = 16
+
+Output = dict[str, Any]  # of a cell
+
+
+def recorded_run(workbook: Path, study: str) -> Path | None:
+    """The workbook's recorded run of a study, or else labkit's, if there is one."""
+    folders = (root / RECORDED / study for root in (workbook, WORKBOOK))
+    return next((folder for folder in folders if (folder / RECORD).is_file()), None)
+
+
+def recorded_answer(run: Path) -> str:
+    """The first paragraph of a run's findings, as Markdown. It is empty if the run has none."""
+    if _FINDINGS not in exports(run):
+        return ""
+    _title, *blocks = (run / _FINDINGS).read_text("utf-8").strip().split("\n\n")
+    # A run that was drawn by version 0.1.0 has its device first.
+    provenance = markdown_text(f"{read_record(run)['device']}; preset")
+    paragraphs = [block for block in blocks if not block.startswith(provenance)]
+    return paragraphs[0] if paragraphs and not paragraphs[0].startswith("#") else ""
+
+
+def write_reading_copies(workbook: Path) -> Iterator[str]:
+    """Copy each notebook that has a recorded run. Yields a line about each that was not copied."""
+    for notebook in sorted(workbook.glob("notebooks/*.ipynb")):
+        run = recorded_run(workbook, notebook.stem)
+        copy = workbook / READING / notebook.name
+        if run is None:
+            continue
+        if copy.exists() and not is_sealed(copy):
+            yield f"kept {copy}, which has been edited. To have it made afresh, delete it"
+            continue
+        try:
+            text = reading_copy(notebook, run)
+            if not copy.exists() or copy.read_text("utf-8") != text:
+                copy.parent.mkdir(exist_ok=True)
+                replace_file(copy, text)
+        except (ValueError, OSError) as error:
+            yield f"could not write {copy}: {error}"
+
+
+def reading_copy(notebook: Path, run: Path) -> str:
+    """The notebook's text, set to draw `run`, and with the run's figures, tables and findings."""
+    document: Document = json.loads(read_notebook(notebook).text)
+    document["metadata"].pop("papermill", None)
+    code = [cell for cell in document["cells"] if cell["cell_type"] == "code"]
+    for cell in code:
+        cell.update(outputs=[], execution_count=None)
+        if has_tag(cell, "parameters"):
+            recorded = {"recorded": f"{RECORDED}/{run.name}"}
+            cell["source"] = with_values("".join(cell["source"]), recorded)
+
+    sources = ["".join(cell["source"]) for cell in code]
+    index = 0
+    for kind, name in _drawn_items(run):
+        index = saving_cell(sources, kind, name, previous=index)
+        code[index]["outputs"] += _outputs(run, kind, name)
+
+    _add_opening(document, notebook, run)
+    return sealed_text(document)
+
+
+def _drawn_items(run: Path) -> list[tuple[str, str]]:
+    """The kind and the name of all that the run has drawn, in the notebook's order if it has it."""
+    files = [Path(name) for name in exports(run)]
+    items = [("figure", file.stem) for file in files if file.suffix == ".png"]
+    items += [("table", file.stem) for file in files if file.suffix == ".csv"]
+    if Path(CONTENTS) in files:
+        listed = json.loads((run / CONTENTS).read_bytes())["items"]
+        places = {(item["kind"], item["name"]): place for place, item in enumerate(listed)}
+        items.sort(key=lambda item: places.get(item, len(places)))
+    if Path(_FINDINGS) in files:
+        items.append(("findings", "findings"))
+    return items
+
+
+def _outputs(run: Path, kind: str, name: str) -> list[Output]:
+    """What `Study` shows when it saves this figure, this table or the findings."""
+    if kind != "figure":
+        return [_displayed("text/markdown", (run / f"{name}.md").read_text("utf-8"))]
+    png = (run / f"{name}.png").read_bytes()
+    outputs = [_displayed("image/png", base64.b64encode(png).decode())]
+    (pixels,) = struct.unpack_from(">I", png, _PNG_WIDTH_OFFSET)
+    outputs[0]["metadata"]["image/png"] = {"width": round(_SCREEN_PIXELS_PER_DRAWN_PIXEL * pixels)}
+    if (caption := run / f"{name}.caption.txt").is_file():
+        outputs.append(_displayed("text/markdown", markdown_paragraph(caption.read_text("utf-8"))))
+    return outputs
+
+
+def _displayed(media_type: str, content: str) -> Output:
+    return {"output_type": "display_data", "data": {media_type: content}, "metadata": {}}
+
+
+def _add_opening(document: Document, notebook: Path, run: Path) -> None:
+    """Under the title, give the answer, and say what this copy is."""
+    prose = [cell for cell in document["cells"] if cell["cell_type"] == "markdown"]
+    if not prose:
+        return
+    all_prose = "\n".join("".join(cell["source"]) for cell in prose)
+    sections = re.findall(r"^## (Results|Findings|Limits)$", all_prose, re.MULTILINE)
+    device = markdown_text(read_record(run)["device"])
+    source = f"notebooks/{notebook.name}"
+    paragraphs = [
+        recorded_answer(run),
+        " · ".join(f"**[{section}](#{section})**" for section in sections),
+        f"*This copy shows the run that was recorded on the {device}. Run All Cells draws that run "
+        "again, adds the explorer, and measures nothing. To measure on this machine, open* "
+        f"[{markdown_text(source)}](../{source}) *and run all its cells.*",
+    ]
+    opening = "\n>\n".join(f"> {paragraph}" for paragraph in paragraphs if paragraph)
+    title, _, rest = "".join(prose[0]["source"]).partition("\n")
+    prose[0]["source"] = f"{title}\n\n{opening}\n\n{rest.lstrip()}"
