@@ -28,18 +28,18 @@ are from runs that were recorded on an H100.
 **To read a study,** click its question. That opens its notebook with the H100's figures and \
 findings in it. It needs no GPU, and you need not run anything.
 
-**To measure on this machine instead,** click the notebook under its answer, and choose *Run > Run \
-All Cells*. The quick preset takes about a minute, and writes a folder under `runs/`. It uses small \
-models, so its numbers do not compare with the H100's."""
+**To measure on this machine instead,** click the notebook under its answer, and choose *Run > \
+Run All Cells*. The quick preset takes about a minute, and writes a folder under `runs/`. It \
+uses small models, so its numbers do not compare with the H100's."""
 CLOSING = f"""\
 ## Your own work
 
 **To browse a run with menus, or to measure one point,** open a study and run its cells down to \
 *Explore*.
 
-**To change a study,** edit its notebook in `notebooks/`. Its apparatus and its drawing code are in \
-`notebooks/labkit_studies/`. The questions above lead to copies in `{READING}/`, which `labkit lab` \
-makes when it starts.
+**To change a study,** edit its notebook in `notebooks/`. Its apparatus and its drawing code are \
+in `notebooks/labkit_studies/`. The questions above lead to copies in `{READING}/`, which \
+`labkit lab` makes when it starts.
 
 **To write a study of your own,** run `labkit new notebooks/my_study` in a terminal."""
 

@@ -33,8 +33,8 @@ _STUDIES_COPY = Path("notebooks", STUDIES.name)  # within a workbook
 def lab(folder: Path | None, jupyter_options: Sequence[str]) -> int:
     """Open the start page in JupyterLab.
 
-    It first brings the copies in reading/ up to date, which are the notebooks with the recorded
-    figures and findings in them. Other options, such as --no-browser and --port 8888, go to Jupyter.
+    It first refreshes reading/, which has each notebook with its recorded results in it. Other
+    options, such as --no-browser and --port 8888, go to Jupyter.
     """
     folder = folder or home()
     if not (folder / START).is_file():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import shlex
 from collections.abc import Mapping, Sequence
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import yaml
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
@@ -18,16 +20,29 @@ from ..results import Run
 from ..results.exports import Kept, write_exports
 from ..results.reader import has_chosen_points
 from ..results.rows import COLUMNS, RECORD, point_cell
-from .charts import draw_points, legend, new_figure, plain_log
-from .curves import log_steps
-from .figures import render_figure
+from .charts import draw_points, legend, new_figure
+from .figure_files import figure_files
+from .latex import latex_label
+from .paper_style import COLUMN_IN, DEFAULT, PAGE_IN, PaperStyle, load_style, shipped_styles
 from .selection import point_labels
+from .series import series_label, shown_series
+from .styling import current_style
 from .tables import render_table
-from .theme import PAGE_IN, styles_in
 
 MOST_POINTS = 3000  # on a numeric x axis
-_MOST_CATEGORIES = 64  # on any other
-_UNITS = {"us": "µs", "x": "×"}
+UNITS = {"us": "µs", "x": "×"}  # as they are printed
+_MOST_CATEGORIES = 64  # on any other x axis
+_STYLE_FILE = "figure.style.yaml"  # an export's copy of a user's own style
+_MOST_SLANTED = 24  # categories; more have upright labels
+# What one column of a paper has room for.
+_COLUMN_SERIES = 8
+_COLUMN_CATEGORIES = 8
+_COLUMN_MARKERS = 32  # side by side
+_COLUMN_CHARACTERS = 24  # of a label
+_AXES_HEIGHT_IN = 2.2
+_LEGEND_ROW_IN = 0.15
+_LEGEND_ENTRY_IN = 1.4  # its usual width
+_CHARACTER_IN = 0.05
 
 
 class View:
@@ -63,48 +78,40 @@ class View:
             name: cells(self.rows, name).iloc[0] for name in columns if name not in self.x
         }
 
-    def figure(self) -> Figure:
-        rows = self.rows
+    def figure(self, width_in: float | None = None) -> Figure:
+        """Draw the rows. By default the figure is one column wide, if they fit in one."""
+        self._check_drawable()
+        variants = shown_series(self.variants)
+        if not variants:
+            raise ValueError(f"the style drops every variant: {', '.join(self.variants)}")
+        rows = self.rows[self.rows["variant"].isin(variants)]
         x = self.x or ["variant"]
-        count = len(rows.drop_duplicates(x))
-        numeric = len(self.x) == 1 and self.x[0] not in self.run.record["text_columns"]
-        if count > (MOST_POINTS if numeric else _MOST_CATEGORIES):
-            raise ValueError(f"{count} points are too many to read; choose one {' or '.join(x)}")
-        if rows["value"].isna().all():
-            raise ValueError(f"no value to draw: {'; '.join(self.gaps())}")
-        if self.log and (rows["value"] <= 0).any():
-            raise ValueError("a logarithmic axis would hide the values that are not above 0")
-        with new_figure(PAGE_IN, 3.2) as (figure, ax):
-            if numeric:
-                self._draw_lines(ax)
-            else:
-                self._draw_categories(ax, x)
-            if self.log:
-                ax.set_yscale("log")
-                low, high = ax.get_ylim()
-                plain_log(ax.yaxis, log_steps(low, high))
-                if high < 4 * low:  # too narrow for steps within a power of ten
-                    ax.yaxis.set_major_locator(MaxNLocator(6))
-                    ax.set_yticks([], minor=True)
-            else:
-                ax.yaxis.set_major_formatter(lambda y, _: f"{y:,.10g}")
-            ax.set(xlabel=" × ".join(x), ylabel=self._quantity())
-            figure.suptitle(self.title(), wrap=True)
-            if self.x:
+        series = [series_label(name) for name in variants] if self.x else []
+        categories = self._categories(rows)
+
+        width_in = width_in or (COLUMN_IN if _fits_column(series, categories) else PAGE_IN)
+        legend_rows = math.ceil(len(series) / (width_in // _LEGEND_ENTRY_IN))
+        height_in = _AXES_HEIGHT_IN + _LEGEND_ROW_IN * legend_rows
+        height_in += _CHARACTER_IN * max(map(len, categories), default=0)
+        with new_figure(width_in, height_in) as (figure, axes):
+            axes.set(xlabel=" × ".join(map(_in_words, x)), ylabel=self._quantity())
+            draw_points(axes, rows, x, variants, log=self.log)
+            if categories:
+                _label_every_category(axes, categories)
+            self._mark_values(axes)
+            if series:
                 legend(figure)
         return figure
 
-    def title(self) -> str:
-        record, valued = self.run.record, self.rows.dropna(subset="value")
-        fixed = [f"{name} {value}" for name, value in self._fixed.items()]
-        how = [*valued["label"].unique(), *valued["cache"].unique()]
-        how += [f"{clock} clock" for clock in valued["clock"].unique() if clock]
-        setting = ", ".join([record["device"], f"preset {record['preset']}", *filter(None, how)])
-        return f"{record['study']}, {', '.join([self.suite, *fixed])}\n{setting}"
-
-    def gaps(self) -> list[str]:
-        missing = self.rows[self.rows["status"] != "ok"].drop_duplicates(["variant", "status"])
-        return [f"{row.variant}: {row.status}, {row.note}" for row in missing.itertuples()]
+    def caption(self) -> str:
+        """What the figure shows, where that was measured, and what its marks mean."""
+        caption = self._subject()
+        valued = self.rows.dropna(subset="value")
+        if valued["low"].notna().any():
+            caption += " Vertical bars are 95% intervals."
+        if not_measured := sorted(set(valued["label"]) - {"MEASURED"}):
+            caption += f" Hollow markers are {' or '.join(not_measured).lower()}, not measured."
+        return caption
 
     def command(self, out: Path) -> str:
         words = ["labkit", "plot", shell_path(self.run.folder), f"--suite={self.suite}"]
@@ -112,84 +119,153 @@ class View:
         words += [f"--variant={name}" for name in self.variants]
         if self.log:
             words.append("--log")
+        style = current_style()
+        if not _is_shipped(style):
+            words.append(f"--style={shell_path(out / _STYLE_FILE)}")
+        elif style != DEFAULT:
+            words.append(f"--style={style.name}")
         return shlex.join([*words, f"--out={shell_path(out)}"])
 
-    def export(self, out: Path, notebook: str, overwrite: bool = False) -> list[Kept]:
-        """The figure, its rows as tables, and `commands.txt`, which says how to get them again.
+    def export(
+        self, out: Path, notebook: str, overwrite: bool = False, options: Sequence[str] = ()
+    ) -> list[Kept]:
+        """Write the figure, its caption, its table, and the commands that give them again.
 
-        `notebook` is the study, as `labkit run` takes it.
+        `notebook` is the study, as `labkit run` takes it, and `options` are any that it needs.
         """
         if (out / RECORD).exists():
             raise ValueError(f"{out} is a run's own folder; export to another")
         kept = [*sweep_columns(self.rows), "variant", "value", "low", "high", "n", "unit", "label"]
-        if self.gaps():
+        if gap_lines(self.rows):
             kept += ["status", "note"]
-        table = render_table(self.rows[kept].reset_index(drop=True), self.title())
-        figure = render_figure(self.figure(), ("pdf", "svg", "png"))
-        files: dict[str, bytes | str] = {f"figure.{k}": v for k, v in figure.items()}
+        rows = self.rows[kept].reset_index(drop=True)
+        table = render_table(rows, self._subject(), self._label("table"))
+        formats = ("pdf", "svg", "png")
+        files = figure_files(
+            "figure", self.figure(), self.caption(), self._label("figure"), formats
+        )
         files |= {f"table.{suffix}": text for suffix, text in table.items()}
+        if not _is_shipped(current_style()):
+            files[_STYLE_FILE] = _style_text(current_style())
         lines = ["# To draw this again:", self.command(out), "# To measure it again:"]
-        files["commands.txt"] = "\n".join([*lines, *self._measuring(notebook), ""])
+        files["commands.txt"] = "\n".join([*lines, *self._measuring(notebook, options), ""])
         out.mkdir(parents=True, exist_ok=True)
         return write_exports(out, files, "plot_", overwrite=overwrite)  # no other command's lists
 
-    def _measuring(self, notebook: str) -> list[str]:
-        given = parameter_words(self.run.record)
+    def _measuring(self, notebook: str, options: Sequence[str]) -> list[str]:
+        given = [*parameter_words(self.run.record), *options]
         if not has_chosen_points(self.run.record):
             return [shlex.join(["labkit", "run", notebook, *given, "-p", "suites", self.suite])]
         columns = [f"{name}=" + cells(self.rows, name) for name in sweep_columns(self.rows)]
         points = dict.fromkeys(zip(*columns, strict=True)) or [()]
         return [shlex.join(["labkit", "measure", notebook, self.suite, *p, *given]) for p in points]
 
+    def _label(self, kind: str) -> str:
+        """It names the selection, so that a paper can have several views of one run."""
+        fixed = [f"{name}-{value}" for name, value in self.where.items()]
+        name = ":".join([self.suite, self.metric, *fixed])
+        return latex_label(kind, self.run.record["study"], name)
+
+    def _subject(self) -> str:
+        """The sentences that the figure's caption and the table's share."""
+        record = self.run.record
+        valued = self.rows.dropna(subset="value")
+        subject = self._quantity()
+        if self.x:
+            subject += f" against {' and '.join(map(_in_words, self.x))}"
+        fixed = [f"{_in_words(name)} {value}" for name, value in self._fixed.items() if value]
+        if fixed:
+            subject += f", at {', '.join(fixed)}"
+        notes = valued["note"].unique()
+        if len(notes) == 1 and notes[0]:  # such as the peer of a ratio
+            subject += f" ({notes[0]})"
+
+        setting = [record["device"], f"preset {record['preset']}"]
+        if dtype := record["parameters"].get("dtype"):
+            setting.append(str(dtype))
+        setting += [f"{cache} caches" for cache in valued["cache"].unique() if cache]
+        setting += [f"{clock} clock" for clock in valued["clock"].unique() if clock]
+        origin = f"From the suite {self.suite} of {record['study']}: {', '.join(setting)}."
+        return f"{subject[0].upper()}{subject[1:]}. {origin}"
+
     def _quantity(self) -> str:
-        units = [_UNITS.get(unit, unit) for unit in self.rows["unit"].unique() if unit]
-        return f"{self.metric} ({', '.join(units)})" if units else self.metric
+        units = [UNITS.get(unit, unit) for unit in self.rows["unit"].unique() if unit]
+        metric = _in_words(self.metric)
+        return f"{metric} ({', '.join(units)})" if units else metric
 
-    def _draw_categories(self, ax: Axes, x: list[str]) -> None:
-        draw_points(ax, self.rows, x, self.variants)
-        labels = list(dict.fromkeys(point_labels(self.rows, x)))
-        if len(labels) > 24:
-            upright: dict[str, Any] = {"rotation": 90, "ha": "center", "rotation_mode": "default"}
-            ax.set_xticks(range(len(labels)), labels, **upright)
-        elif len("".join(labels)) > 70:
-            ax.set_xticks(range(len(labels)), labels, rotation=30, ha="right")
+    def _check_drawable(self) -> None:
+        x = self.x or ["variant"]
+        count = len(self.rows.drop_duplicates(x))
+        if count > (MOST_POINTS if self._has_numeric_x() else _MOST_CATEGORIES):
+            raise ValueError(f"{count} points are too many to read; choose one {' or '.join(x)}")
+        if self.rows["value"].isna().all():
+            raise ValueError(f"no value to draw: {'; '.join(gap_lines(self.rows))}")
+        if self.log and (self.rows["value"] <= 0).any():
+            raise ValueError("a logarithmic axis would hide the values that are not above 0")
 
-    def _draw_lines(self, ax: Axes) -> None:
-        """A point that has no value leaves a gap in its line."""
-        name = self.x[0]
-        if self.rows.duplicated([name, "variant"]).any():
-            raise ValueError(f"several rows share one {name} and variant")
-        places = sorted(self.rows[name].dropna().astype(float).unique())
-        found: dict[str, dict[float, Any]] = {variant: {} for variant in self.variants}
-        for place, row in zip(self.rows[name].astype(float), self.rows.itertuples(), strict=True):
-            found[row.variant][place] = row
-        styles = styles_in(ax.figure, self.variants)
-        intervals = []
-        for variant, own in found.items():
-            rows = list(own.values())
-            color, marker = styles[variant]
-            label = f" {variant}"  # with the blank, a name that starts with _ is in the legend too
-            if all(pd.isna(row.value) for row in rows):
-                label += f" ({rows[0].status})"
-            face = color if all(row.label == "MEASURED" for row in rows) else "none"
-            values = [own[place].value if place in own else math.nan for place in places]
-            look: dict[str, Any] = {
-                "marker": marker,
-                "markerfacecolor": face,
-                "markersize": 3.5,
-                "linewidth": 0.7,
-            }
-            ax.plot(places, values, color=color, label=label, **look)
-            intervals += [(place, row.low, row.high, color) for place, row in own.items()]
-        at, low, high, colors = zip(*intervals, strict=True)
-        ax.vlines(at, low, high, colors=colors, linewidth=0.7)
-        if places[0] > 0 and places[-1] > 20 * places[0]:
-            ax.set_xscale("log")
-            plain_log(ax.xaxis, log_steps(places[0], places[-1]))
-        if len(places) <= 10:
-            ax.set_xticks(places, [f"{place:,.10g}" for place in places])
-            ax.set_xticks([], minor=True)
-        ax.grid(axis="y")
+    def _has_numeric_x(self) -> bool:
+        if len(self.x) != 1:
+            return False
+        column = self.rows[self.x[0]]
+        return pd.api.types.is_any_real_numeric_dtype(column) and bool(column.notna().all())
+
+    def _categories(self, rows: pd.DataFrame) -> list[str]:
+        """The labels along the x axis. A numeric axis has none."""
+        if self._has_numeric_x():
+            return []
+        if self.x:
+            return list(dict.fromkeys(point_labels(rows, self.x)))
+        return [series_label(name) for name in rows["variant"]]
+
+    def _mark_values(self, axes: Axes) -> None:
+        low, high = axes.get_ylim()
+        if not self.log:
+            axes.yaxis.set_major_formatter(lambda y, _: f"{y:,.10g}")
+        elif high < 4 * low:  # too narrow for steps within a power of ten
+            axes.yaxis.set_major_locator(MaxNLocator(6))
+            axes.set_yticks([], minor=True)
+
+
+def _in_words(name: str) -> str:
+    return name.replace("_", " ")
+
+
+def _is_shipped(style: PaperStyle) -> bool:
+    return style.name in shipped_styles() and style == load_style(style.name)
+
+
+def _style_text(style: PaperStyle) -> str:
+    """All that the style sets, as a file that needs no other."""
+    values = dataclasses.asdict(style)
+    del values["name"], values["given"]
+    return yaml.safe_dump(
+        {key: value for key, value in values.items() if value and style.sets(key)}
+    )
+
+
+def _fits_column(series: Sequence[str], categories: Sequence[str]) -> bool:
+    return (
+        len(series) <= _COLUMN_SERIES
+        and len(categories) <= _COLUMN_CATEGORIES
+        and len(series) * len(categories) <= _COLUMN_MARKERS
+        and all(len(label) <= _COLUMN_CHARACTERS for label in (*series, *categories))
+    )
+
+
+def _label_every_category(axes: Axes, labels: Sequence[str]) -> None:
+    """`draw_points` leaves some labels out of a long axis, but nobody could guess these."""
+    places = range(len(labels))
+    if len(labels) > _MOST_SLANTED:
+        axes.set_xticks(places, labels, rotation=90, ha="center", rotation_mode="default")
+    elif len(axes.get_xticks()) < len(labels):
+        axes.set_xticks(places, labels, rotation=45, ha="right", rotation_mode="anchor")
+
+
+def gap_lines(rows: pd.DataFrame) -> list[str]:
+    """Name each variant that lacks a value, once for each status, with the first reason."""
+    missing = rows[rows["status"] != "ok"].drop_duplicates(["variant", "status"])
+    by_cause = missing.groupby(["status", "note"], sort=False)["variant"]
+    return [f"{', '.join(names)}: {status}, {note}" for (status, note), names in by_cause]
 
 
 def sweep_columns(rows: pd.DataFrame) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import shutil
@@ -12,14 +13,19 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from IPython.core.getipython import get_ipython
+
 from ..paths import PYTHON, WORKBOOK, child_environment, home, new_out
 from ..report.view import parameter_words
+from ..results.reader import read_record
 from ..results.rows import RECORD
 from ..widgets.explorer import Explorer
 from ..widgets.point_form import PointRequest
-from .catalog import built_in, run_argument
+from .catalog import built_in, read_notebook, run_argument
+from .cells import is_set
 
 _STOP_POLL_SECONDS = 0.1
+_REFUSED = 2  # the exit status for bad input
 
 
 def explorer(
@@ -36,11 +42,13 @@ def explorer(
     `own` is the folder into which the notebook measures.
     """
 
-    def notebook_argument(shown: str) -> str:
+    def run_words(shown: str) -> list[str]:
         saved = _saved_notebook(study) if shown == study else None
-        return saved or run_argument(shown)
+        if saved is None:
+            return [run_argument(shown)]
+        return [saved, "-y", "recorded:"] if _sets_recorded(saved) else [saved]
 
-    return Explorer(
+    shown = Explorer(
         find_runs=functools.partial(_runs_of, study, recorded, own),
         measure=functools.partial(_measure, study),
         exports=home() / "runs" / "exports",
@@ -48,20 +56,52 @@ def explorer(
         suite=suite,
         where=where,
         preset=None if shutil.which("nvidia-smi") else "quick",  # the full preset is for a GPU
-        notebook_argument=notebook_argument,
+        run_words=run_words,
     )
+    if shown.run.value is None:
+        _show_when_ended(shown, own)
+    return shown
+
+
+def _show_when_ended(shown: Explorer, own: Path) -> None:
+    """Have an explorer that opened on nothing show the notebook's run, when the cells end it."""
+    shell = get_ipython()
+
+    def after_cell(_result: Any) -> None:
+        with contextlib.suppress(ValueError, OSError):  # the run has not begun
+            if read_record(own).get("state") != "running":
+                shell.events.unregister("post_run_cell", after_cell)
+                shown.find_new_runs()
+
+    if shell:
+        shell.events.register("post_run_cell", after_cell)
 
 
 def _runs_of(study: str, recorded: Path | None, own: Path) -> dict[str, Path]:
-    """The runs to offer, by name: the recorded ones, and then the user's from the newest."""
-    found = {"this notebook's recorded run": recorded} if recorded else {}
+    """The runs to offer, by name: the recorded ones, and then the user's from the newest.
+
+    Drawing a run again copies it, and such a copy is left out.
+    """
+    found: dict[str, Path] = {}
     for kind in ("figures", "runs"):
         for root in (home(), Path.cwd(), WORKBOOK):
             for folder in sorted(root.glob(f"{kind}/*/{study}"), reverse=kind == "runs"):
                 found.setdefault(folder.parent.relative_to(root).as_posix(), folder)
-    if own not in found.values():
-        found["this notebook's run"] = own
-    return {name: folder for name, folder in found.items() if (folder / RECORD).is_file()}
+    found["this notebook's run"] = own
+    if recorded:
+        names = (name for name, folder in found.items() if folder.resolve() == recorded.resolve())
+        found = {next(names, "this notebook's recorded run"): recorded} | found
+    names_by_record: dict[bytes, str] = {}
+    for name, folder in found.items():
+        with contextlib.suppress(OSError):  # it holds no run
+            names_by_record.setdefault((folder / RECORD).read_bytes(), name)
+    return {name: found[name] for name in names_by_record.values()}
+
+
+def _sets_recorded(notebook: str) -> bool:
+    """Whether `labkit run` would draw with this notebook, and not measure."""
+    cells = read_notebook(Path(notebook)).cells
+    return any(is_set(source, "recorded") for source, is_parameters in cells if is_parameters)
 
 
 def _saved_notebook(study: str) -> str | None:
@@ -77,6 +117,8 @@ def _measure(
     study: str, request: PointRequest, tell: Callable[[str], None], stop: threading.Event
 ) -> Path:
     """Run `labkit measure` in a child, so that the kernel stays free and keeps no memory."""
+    if (shown := request.run.record["study"]) != study:
+        raise ValueError(f"the run on screen is of {shown}, and this notebook measures {study}")
     saved = _saved_notebook(study)
     if saved is None and study not in built_in():
         raise ValueError(f"save the notebook as {study}.ipynb, so that it can be run from outside")
@@ -104,7 +146,13 @@ def _measure(
     if child.returncode < 0:  # as when the system runs out of memory
         raise ValueError(f"the measuring process died: {signal.strsignal(-child.returncode)}")
     if child.returncode:
-        raise ValueError(last_line.removeprefix("labkit: "))
+        cause = last_line.removeprefix("labkit: ")
+        if child.returncode == _REFUSED and request.point and request.preset:
+            cause += (
+                f"\nPreset {request.preset} sets all that has no field here. "
+                "Empty the fields to measure a point of its own, or choose another preset."
+            )
+        raise ValueError(cause)
     return next(out.glob(f"*/{RECORD}")).parent
 
 

@@ -11,9 +11,11 @@ from typing import Any
 
 import torch
 
+from ..bench.progress import say
 from ..bench.sweep import Measure
 from ..errors import Refused, suggestion
 from ..report import significant
+from ..report.point_summary import setting_line
 from ..results import read_run, writer
 from ..results.rows import CHOSEN, FAULTS
 from ..results.values import Point
@@ -25,6 +27,9 @@ from .parameters import Param, common_parameters
 from .run_folder import RunFolder
 from .shell import run_cells
 from .signals import Interrupted, interruptible
+
+# A notebook may be saved with these, and then it would not measure the point.
+_UNSET = {"recorded": None, "max_seconds": None}
 
 
 def measure_one(
@@ -39,7 +44,9 @@ def measure_one(
     `typed` gives some of the point's columns as text. The others are those of the suite's first
     point. Suites that this one needs run in full first.
     """
-    given = {**parameters, **_named_parameters(notebook, typed), "suites": suite}
+    if parameters.get("recorded") is not None:
+        raise Refused("recorded names a run to draw, and this measures a point; leave it unset")
+    given = {**_UNSET, **parameters, **_named_parameters(notebook, typed), "suites": suite}
     overwrite = Param(bool, False).resolve("overwrite", given.get("overwrite"), "quick")
     executor = _OnePoint(suite, typed)
     try:
@@ -84,8 +91,9 @@ def _run(notebook: Notebook, parameters: Mapping[str, Any], executor: _OnePoint)
 
 
 def _print_rows(folder: Path, suite: str) -> None:
-    rows = read_run(folder).results
-    rows = rows[rows["suite"].str.lower() == suite.lower()]
+    run = read_run(folder)
+    say(setting_line(run, suite))
+    rows = run.results[run.results["suite"].str.lower() == suite.lower()]
     for row in rows.itertuples():
         if row.status == "ok":
             print(f"{row.variant} {row.metric}: {significant(row.value)} {row.unit}")

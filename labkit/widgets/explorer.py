@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,12 @@ from typing import Any
 import ipywidgets as widgets
 import pandas as pd
 
-from ..report.view import View, choices, narrowed, sweep_columns
+from ..paths import find_recorded
+from ..report import PAGE_IN
+from ..report.view import View, choices, gap_lines, narrowed, sweep_columns
 from ..results import Run, read_run
 from ..results.rows import point_cell
-from .panel import Answer, ControlRow, Screen, error_html, lines_html
+from .panel import Answer, ControlRow, NothingToDraw, Screen, error_html, lines_html
 from .point_form import Measure, PointForm
 
 EVERY = "(all)"  # the choice that puts a column on the x axis
@@ -30,7 +33,8 @@ class Explorer(widgets.VBox):
         exports: The folder under which each export gets a folder of its own.
         metric, suite, where: The selection that it opens on.
         preset: The form's first preset. None means the parameters of the run on screen.
-        notebook_argument: Returns what `labkit run` takes for a study, for an export's commands.
+        run_words: Returns a study's notebook as `labkit run` takes it, and then any options that
+            it needs. They are for an export's commands.
     """
 
     def __init__(
@@ -42,20 +46,23 @@ class Explorer(widgets.VBox):
         suite: str | None = None,
         where: Mapping[str, Any] | None = None,
         preset: str | None = None,
-        notebook_argument: Callable[[str], str] = "{}.ipynb".format,
+        run_words: Callable[[str], list[str]] = lambda study: [f"{study}.ipynb"],
     ) -> None:
-        self._folders = dict(find_runs())
+        self._find_runs = find_runs
+        self._folders: dict[str, Path] = {}
         self._exports = exports
-        self._notebook_argument = notebook_argument
+        self._run_words = run_words
         # The user's last choice for each column. It comes back whenever a run has it.
         self._wanted = {name: point_cell(value) for name, value in (where or {}).items()}
         self._wanted.update(suite=suite or "", metric=metric or "")
+        self._wanted_variants: dict[str, bool] = {}  # those that the user has turned on or off
         self._run: Run | None = None
         self._is_updating = False  # while the explorer moves its own controls
         self._scaled_for: tuple[str, str] | None = None  # the suite and metric of the y axis
+        self._points: View | None = None  # as `view`, but with every variant
         self.view: View | None = None
 
-        self.run = widgets.Dropdown(options=list(self._folders), description="Run")
+        self.run = widgets.Dropdown(description="Run")
         self.path = widgets.Text(description="Or a folder", continuous_update=False)
         self.refresh = widgets.Button(description="Find new runs")
         self.suite = widgets.Dropdown(description="Suite")
@@ -75,28 +82,46 @@ class Explorer(widgets.VBox):
 
         self.run.observe(self._load, "value")
         self.path.observe(self._show_typed_folder, "value")
-        self.refresh.on_click(lambda _: self._offer(find_runs(), self.run.value))
+        self.refresh.on_click(lambda _: self.find_new_runs())
         self.export.on_click(self._export)
         self._follow(self.suite, "suite")
         self._follow(self.metric, "metric")
-        self._follow(self.variants)
+        self.variants.observe(self._note_variants, "value")
         self._follow(self.logarithmic)
-        self._load()
+        self.find_new_runs()
+
+    def find_new_runs(self) -> None:
+        """Add them to the list, and read the run on screen again."""
+        names = [self._list(name, folder) for name, folder in self._find_runs().items()]
+        self._show(self.run.value or next(iter(names), None))
 
     def _show_typed_folder(self, _change: Any) -> None:
         if name := self.path.value.strip():
-            self._offer({name: Path(name).expanduser()})
+            self._show(self._list(name, find_recorded(name)))
 
     def _show_measured(self, folder: Path) -> None:
-        self._offer({f"measured here: {folder.parent.name}": folder})
+        self._show(self._list(f"measured here: {folder.parent.name}", folder))
 
-    def _offer(self, folders: Mapping[str, Path], chosen: str | None = None) -> None:
-        """Add runs to the list, and show the `chosen` one or else the first of them."""
-        self._folders.update(folders)
+    def _list(self, name: str, folder: Path) -> str:
+        """Add a run to the list, unless it is there already. Returns the name that it has there."""
+        for listed, other in self._folders.items():
+            if os.path.realpath(other) == os.path.realpath(folder):
+                return listed
+        self._folders[name] = folder
+        return name
+
+    def _show(self, name: str | None) -> None:
         with self._updating():
             self.run.options = list(self._folders)
-            self.run.value = chosen or next(iter(folders), None)
+            self.run.value = name
         self._load()
+
+    def _note_variants(self, change: Any) -> None:
+        if self._is_updating:
+            return
+        for name in set(change["old"]) ^ set(change["new"]):
+            self._wanted_variants[name] = name in change["new"]
+        self._redraw(keep_variants=True)
 
     def _follow(self, control: Any, column: str | None = None) -> None:
         """Redraw when the user moves `control`, and remember the choice for its `column`."""
@@ -123,38 +148,44 @@ class Explorer(widgets.VBox):
             self._run = self._scaled_for = None
             self._redraw()
 
-    def _redraw(self) -> None:
-        self.view = None
+    def _redraw(self, keep_variants: bool = False) -> None:
+        self.view = self._points = None
         self.exported.value = ""
         with self._updating():
-            self.export.disabled = not self.screen.show(self._answer)
-        self.form.offer(self.view)
+            self.export.disabled = not self.screen.show(lambda: self._answer(keep_variants))
+        self.form.offer(self._points)
 
-    def _answer(self) -> Answer:
+    def _answer(self, keep_variants: bool) -> Answer:
         """Narrow the rows by one control after another. Each offers what those before it leave."""
         if self.run.value is None:
-            raise ValueError("There is no run yet. Run the cells below, then find new runs.")
+            raise NothingToDraw(
+                "This study's first run will appear here, once the cells below have run."
+            )
         self._run = self._run or read_run(self._folders[self.run.value])
         rows = self._run.results
         if rows.empty:
-            raise ValueError(f"{self._run.folder} has no rows yet")
+            raise NothingToDraw(f"{self._run.folder} has no rows yet.")
         if not self._wanted["suite"]:
             suites_with_metric = rows.loc[rows["metric"] == self._wanted["metric"], "suite"]
             self._wanted["suite"] = next(iter(suites_with_metric), "")
         rows = self._choose(self.suite, "suite", rows)
         rows = self._choose(self.metric, "metric", rows)
         rows, where = self._choose_points(rows)
-        self._offer_variants(rows)
+        if not keep_variants:
+            self._offer_variants(rows)
         self._choose_scale(rows)
-        self.view = View(
-            self._run,
-            self.metric.value,
-            self.suite.value,
-            where,
-            self.variants.value,
-            self.logarithmic.value,
-        )
-        return self.view.figure(), self.view.gaps()
+
+        selection = (self._run, self.metric.value, self.suite.value, where)
+        self._points = View(*selection)
+        if rows["value"].isna().all():
+            raise NothingToDraw("No variant has a value here.", *gap_lines(rows))
+        if not self.variants.value:
+            raise NothingToDraw("Choose one or more variants.")
+        self.view = View(*selection, self.variants.value, self.logarithmic.value)
+        is_drawn = rows["variant"].isin(self.variants.value)
+        is_empty = ~rows["variant"].isin(_with_values(rows))
+        lines = [self.view.caption(), *gap_lines(rows[is_drawn | is_empty])]
+        return self.view.figure(PAGE_IN), lines
 
     def _choose(
         self, control: Any, column: str, rows: pd.DataFrame, default: str | None = None
@@ -188,12 +219,13 @@ class Explorer(widgets.VBox):
         return rows, where
 
     def _offer_variants(self, rows: pd.DataFrame) -> None:
-        """A variant that the user has deselected stays so, unless none would be left."""
+        """Select those that have values. The user's choices stand, unless they would leave none."""
         names = tuple(choices(rows, "variant"))
+        valued = _with_values(rows)
+        wanted = [name for name in names if self._wanted_variants.get(name, name in valued)]
         if names != self.variants.options:
-            deselected = set(self.variants.options) - set(self.variants.value)
             self.variants.options = names
-            self.variants.value = [name for name in names if name not in deselected] or names
+        self.variants.value = wanted if set(wanted) & set(valued) else valued
 
     def _choose_scale(self, rows: pd.DataFrame) -> None:
         """Choose once for each metric, so that the user's own choice stands afterwards."""
@@ -209,7 +241,13 @@ class Explorer(widgets.VBox):
         folders = (self._exports / f"{study}-{number}" for number in itertools.count(1))
         out = next(folder for folder in folders if not folder.exists())
         try:
-            self.view.export(out, self._notebook_argument(study))
+            notebook, *options = self._run_words(study)
+            self.view.export(out, notebook, options=options)
             self.exported.value = lines_html(f"Wrote {out}. To repeat it:", self.view.command(out))
         except Exception as error:
             self.exported.value = error_html(error)
+
+
+def _with_values(rows: pd.DataFrame) -> list[str]:
+    """The variants that have a value in any of these rows."""
+    return list(rows.dropna(subset="value")["variant"].unique())

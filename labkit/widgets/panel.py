@@ -17,6 +17,10 @@ Answer = tuple[Figure, Iterable[str]]  # a figure, and the lines of text below i
 _SCREEN_DPI = 130
 
 
+class NothingToDraw(Exception):
+    """Raised with lines of text that take the figure's place, where nothing has gone wrong."""
+
+
 class ControlRow(widgets.Box):
     """Controls side by side, with labels of one width. They wrap where the page is narrow."""
 
@@ -40,13 +44,14 @@ class Screen(widgets.VBox):
         super().__init__([self.image, self.text])
 
     def show(self, answer: Callable[[], Answer]) -> bool:
-        """Show what `answer` returns, or else its error alone. Returns whether it worked."""
+        """Show what `answer` returns, or else its error alone. Returns whether it drew."""
         try:
             png, lines = _render(answer)
         except Exception as error:
             self.image.value = b""
             self.image.layout.display = "none"
-            self.text.value = error_html(error)
+            is_notice = isinstance(error, NothingToDraw)
+            self.text.value = lines_html(*error.args) if is_notice else error_html(error)
             return False
         self.image.value = png
         self.image.layout.display = None

@@ -16,6 +16,7 @@ from matplotlib.figure import Figure
 from .. import report
 from ..bench.progress import in_live_notebook
 from ..cost import CostModel, Prediction, Roofline, Workload
+from ..cost.model import _USABLE_SHARE
 from ..decoder import Architecture, Settings, architectures
 from ..hardware import DeviceSpec, devices
 from ..paths import WORKBOOK
@@ -24,8 +25,6 @@ from .panel import Answer, Panel
 
 _KV_BYTES = {"16 bits": 2, "8 bits": 1, "4 bits": 0.5}
 _GIB = 2**30
-_BLUE = "#0072B2"
-_ORANGE = "#E69F00"
 
 
 def show_what_if(kind: str, devices_file: Path | None, models_file: Path | None) -> None:
@@ -57,8 +56,7 @@ def what_if(kind: str, devices_file: Path | None = None, models_file: Path | Non
     def answer(device: str, model: str, **sizes: Any) -> Answer:
         cost = _best_cost_model(specs[device]) if kind == "cost" else CostModel(specs[device])
         case = _Case(cost, models[model], **sizes)
-        title = f"{model} on {device}, batch {case.batch_size:,} × {case.context:,} tokens"
-        return _cost_answer(case, title) if kind == "cost" else _roofline_answer(case, title)
+        return _cost_answer(case) if kind == "cost" else _roofline_answer(case)
 
     return Panel(controls, answer)
 
@@ -95,58 +93,68 @@ def _recorded_cost_model() -> CostModel | None:
     return CostModel.load(folder) if folder.is_dir() else None
 
 
+def _usable_gib(spec: DeviceSpec) -> float | None:
+    """The memory that decides whether a case fits, if the device's is known."""
+    return None if spec.memory_gib is None else _USABLE_SHARE * spec.memory_gib
+
+
 def _memory_line(spec: DeviceSpec, prediction: Prediction) -> str:
     needs = f"it needs {significant(prediction.peak_bytes / _GIB)} GiB"
     if prediction.fits is None:
         return f"The device's memory is not known; {needs}."
     verdict = "It fits" if prediction.fits else "It does not fit"
-    whole = significant(spec.memory_gib)
-    return f"{verdict}: {needs}, and may use nine tenths of the device's {whole} GiB."
+    limit = f"{significant(_usable_gib(spec))} GiB"
+    whole = f"{_USABLE_SHARE:.0%} of the device's {significant(spec.memory_gib)} GiB"
+    return f"{verdict}: {needs}, and the usable memory is {limit}, which is {whole}."
 
 
-def _roofline_answer(case: _Case, title: str) -> Answer:
+def _opening_lines(case: _Case, prediction: Prediction) -> list[str]:
+    """What the figure shows and in which precision, and whether the case fits."""
+    spec = case.cost.spec
+    dtype = str(case.cost.dtype).removeprefix("torch.")
+    sizes = f"a batch of {case.batch_size:,} and a context of {case.context:,} tokens"
+    caption = f"{case.model.name} on {spec.key} in {dtype}, with {sizes}."
+    lines = [f"{caption} It is {prediction.label.lower()}, and nothing is measured."]
+    if dtype != "bfloat16":
+        lines.append(
+            f"The precision is {dtype}, because {spec.key} has no bfloat16 peak in the table of "
+            f"devices. So a weight takes {case.cost.dtype.itemsize} bytes."
+        )
+    return [*lines, _memory_line(spec, prediction)]
+
+
+def _roofline_answer(case: _Case) -> Answer:
     spec, dtype = case.cost.spec, case.cost.dtype
-    lines = [_memory_line(spec, case.predict())]
+    lines = _opening_lines(case, case.predict())
     settings = Settings(rank=case.rank, kv_bytes=case.kv_bytes)
     work = Workload(
         case.model, case.batch_size, case.context, settings=settings, itemsize=dtype.itemsize
     )
     roof = Roofline(spec, dtype)
-    phases = [
-        ("prefill", work.prefill(), {"marker": "s", "color": _ORANGE}),
-        ("decode step", work.step(), {"marker": "o", "color": _BLUE}),
-    ]
+    points = []
+    for name, operations in (("prefill", work.prefill()), ("decode step", work.step())):
+        totals = work.totals(operations)
+        analysis = roof.analyze(name, totals.flops, totals.bytes)
+        points.append((analysis.intensity, analysis.attainable_tflops, name))
+        lines.append(
+            f"The {name} does {significant(analysis.intensity)} FLOPs a byte, so it is "
+            f"{analysis.regime}, and takes at least {significant(analysis.floor_us / 1e3)} ms."
+        )
+    peaks = (spec.peak_tflops(dtype), spec.bandwidth_gb_s)
     with report.new_figure(report.PAGE_IN, 2.9) as (figure, axes):
-        intensities = [roof.ridge]
-        for name, operations, look in phases:
-            totals = work.totals(operations)
-            analysis = roof.analyze(name, totals.flops, totals.bytes)
-            intensities.append(analysis.intensity)
-            place = (analysis.intensity, analysis.attainable_tflops)
-            hollow = {"linestyle": "none", "markerfacecolor": "none", "markersize": 7, "zorder": 3}
-            axes.plot(*place, label=f"{name}, at its roof", **look, **hollow)
-            lines.append(
-                f"The {name} does {significant(analysis.intensity)} FLOPs a byte, so it is "
-                f"{analysis.regime}, and takes at least {significant(analysis.floor_us / 1e3)} ms."
-            )
-        axes.set(xscale="log", yscale="log", xlabel="FLOPs a byte", ylabel="TFLOP/s")
-        axes.set_xlim(min(intensities) / 4, 4 * max(intensities))
-        report.draw_roof(axes, spec.peak_tflops(dtype), spec.bandwidth_gb_s, color="black")
-        axes.axvline(roof.ridge, color="0.5", linestyle=":", label="ridge")
-        report.plain_log(axes.xaxis, report.log_steps(*axes.get_xlim()))
-        report.plain_log(axes.yaxis, report.log_steps(*axes.get_ylim()))
-        figure.suptitle(f"{title} (PROJECTED)", wrap=True)
+        report.draw_roofline(axes, *peaks, points)
+        axes.set_ylabel("attainable throughput (TFLOP/s)")
         report.legend(figure)
     return figure, lines
 
 
-def _cost_answer(case: _Case, title: str) -> Answer:
+def _cost_answer(case: _Case) -> Answer:
     prediction = case.predict()
     times = [
         ("Time to first token", prediction.ttft_ms, prediction.ttft_interval_ms),
         ("Time per output token", prediction.tpot_ms, prediction.tpot_interval_ms),
     ]
-    lines = [_memory_line(case.cost.spec, prediction)]
+    lines = _opening_lines(case, prediction)
     for name, milliseconds, interval in times:
         assert interval is not None  # it is None only where a single token is generated
         low, high = map(significant, interval)
@@ -157,10 +165,10 @@ def _cost_answer(case: _Case, title: str) -> Answer:
         lines.append("Not calibrated: the ranges are a rule of thumb.")
     if prediction.extrapolated:
         lines.append(f"It extrapolates: {'; '.join(prediction.extrapolated)}.")
-    return _cost_figure(case, prediction, f"{title} ({prediction.label})"), lines
+    return _cost_figure(case, prediction), lines
 
 
-def _cost_figure(case: _Case, prediction: Prediction, title: str) -> Figure:
+def _cost_figure(case: _Case, prediction: Prediction) -> Figure:
     """Draw time and memory from a sixteenth of the case's context to eight times it."""
     curve = {}
     contexts = np.geomspace(max(1, case.context / 16), 8 * case.context, 15)
@@ -170,16 +178,19 @@ def _cost_figure(case: _Case, prediction: Prediction, title: str) -> Figure:
         except ValueError:  # past the model's window, or the largest size
             break
     with report.new_figure(report.PAGE_IN, 2.5, 1, 3) as (figure, panels):
-        if memory_gib := case.cost.spec.memory_gib:
-            panels[2].axhline(memory_gib, color="black", linestyle="--")
-            panels[2].set_title("dashed: the device's")
+        color = report.nth_style(0).color
         for axes, (label, value) in zip(panels, _plotted(prediction).items(), strict=True):
-            axes.plot(list(curve), [values[label] for values in curve.values()], color=_BLUE)
-            axes.plot(case.context, value, "o", color=_BLUE, markerfacecolor="white")
+            predicted = [values[label] for values in curve.values()]
+            axes.plot(list(curve), predicted, color=color, label="predicted")
+            axes.plot(case.context, value, "o", color=color, markerfacecolor="w", label="this case")
             axes.set(xscale="log", xlabel="context (tokens)", ylabel=label)
-            axes.set_ylim(0, None)
             report.plain_log(axes.xaxis, (1,))
-        figure.suptitle(title, wrap=True)
+        if limit := _usable_gib(case.cost.spec):
+            name = f"usable memory, {significant(limit)} GiB"
+            panels[2].axhline(limit, color="black", linestyle="--", label=name)
+        for axes in panels:
+            axes.set_ylim(0, 1.05 * axes.dataLim.y1)
+        report.legend(figure)
     return figure
 
 

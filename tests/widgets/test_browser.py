@@ -1,7 +1,7 @@
 """A real JupyterLab in headless Chromium. Screenshots stay in pytest's temporary folder."""
 
 import json
-import os
+import re
 import shutil
 import socket
 import subprocess
@@ -14,7 +14,10 @@ import pytest
 from support import ROOT, environment
 
 from labkit.cli import main
+from labkit.report import significant
 from labkit.results import read_run
+from labkit.study.catalog import find_notebook
+from labkit.study.reading import recorded_answer
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = [
@@ -40,7 +43,10 @@ def lab(tmp_path_factory):
     """The workbook's folder, and the server's own record of itself."""
     folder, home = (tmp_path_factory.mktemp(name) for name in ("workbook", "jupyter"))
     main(["init", str(folder)])
-    make_smoke_the_default(folder / "notebooks" / "roofline.ipynb")
+    main(["new", str(folder / "notebooks" / "my_study")])
+    shutil.rmtree(folder / "reading")  # as in a checkout, where `labkit lab` must make it
+    for study in ("roofline", "my_study"):
+        make_smoke_the_default(folder / "notebooks" / f"{study}.ipynb")
     for plugin, values in _SETTINGS.items():
         file = home / "settings" / "@jupyterlab" / f"{plugin.replace(':', '/')}.jupyterlab-settings"
         file.parent.mkdir(parents=True)
@@ -71,20 +77,32 @@ def browser():
 
 
 @pytest.fixture
-def page(browser):
+def page(browser, lab):
     with browser.new_page(viewport={"width": 1400, "height": 1100}) as page:
         page.set_default_timeout(_TIMEOUT_MS)
         yield page
+        _, server = lab
+        token = {"token": server["token"]}
+        for session in page.request.get(f"{server['url']}api/sessions", params=token).json():
+            page.request.delete(f"{server['url']}api/sessions/{session['id']}", params=token)
 
 
 def expect(locator):
     return pytest.importorskip("playwright.sync_api").expect(locator)
 
 
-def open_study(page, server, study):
-    """From the start page, by its link."""
-    page.goto(f"{server['url']}lab/tree/start.ipynb?reset&token={server['token']}")
-    page.get_by_role("link", name=study, exact=True).click()
+def go_to(page, server, file):
+    page.goto(f"{server['url']}lab/tree/{file}?reset&token={server['token']}")
+
+
+def open_study(page, server, study, link=None):
+    """From the start page, by the link to its own notebook or else by `link`."""
+    go_to(page, server, "start.ipynb")
+    page.get_by_role("link", name=link or study, exact=True).click()
+    wait_for_kernel(page, study)
+
+
+def wait_for_kernel(page, study):
     expect(page.locator(".lm-TabBar-tab.jp-mod-current")).to_contain_text(study)
     # The status bar can still speak of the start page's kernel, so ask the notebook's own toolbar.
     toolbar = page.get_by_role("tabpanel", name=study).locator(".jp-NotebookPanel-toolbar")
@@ -95,6 +113,34 @@ def open_study(page, server, study):
 def run_menu(page, item):
     page.get_by_role("menuitem", name="Run", exact=True).click()
     page.locator(".lm-Menu").get_by_text(item, exact=True).click()
+
+
+def run_down_to(page, code):
+    page.locator(".jp-CodeCell .cm-content", has_text=code).last.click()
+    run_menu(page, "Run All Above Selected Cell")
+    run_menu(page, "Run Selected Cell")
+
+
+def runs_menu(page):
+    return page.get_by_role("combobox", name="Run", exact=True)
+
+
+def screenshot(locator, path):
+    """With `locator` at the top."""
+    locator.evaluate("element => element.scrollIntoView()")
+    locator.page.screenshot(path=path)
+
+
+def measure_here(page):
+    """Returns the lines that the form then shows."""
+    page.get_by_role("button", name="Measure here").click()
+    ending = page.get_by_text("Measured in").or_(page.locator(".widget-html [role=alert]"))
+    return ending.locator("..").inner_text().splitlines()
+
+
+def check_no_error(page):
+    assert not page.locator("[data-mime-type='application/vnd.jupyter.error']").count()
+    assert not page.locator(".widget-html [role=alert]").count()
 
 
 def changes(image, move):
@@ -114,29 +160,85 @@ def test_the_server_wants_its_token_and_listens_on_loopback(lab, page, tmp_path)
     page.screenshot(path=tmp_path / "start.png")
 
 
-def test_an_explorer_shows_the_h100_follows_its_controls_and_measures(lab, page, tmp_path):
+def test_one_click_shows_a_recorded_study_whose_explorer_follows_and_measures(lab, page, tmp_path):
     folder, server = lab
-    open_study(page, server, "hrm_tiering")
-    page.locator(".jp-CodeCell .cm-content", has_text="study.explore(").click()
-    run_menu(page, "Run All Above Selected Cell")
-    run_menu(page, "Run Selected Cell")
+    recorded = folder / "figures" / "h100" / "hrm_tiering"
+    open_study(page, server, "hrm_tiering", link=find_notebook("hrm_tiering").question)
+    notebook = page.get_by_role("tabpanel", name="hrm_tiering")
+    figures = notebook.locator(".jp-RenderedImage img")
+    expect(figures).to_have_count(len(list(recorded.glob("*.png"))))
+    answer = recorded_answer(recorded).replace("\\", "")
+    expect(notebook.locator(".jp-OutputArea").get_by_text(answer)).to_be_attached()
+    page.screenshot(path=tmp_path / "read.png")
+    notebook.get_by_role("link", name="Results", exact=True).click()
+    expect(figures.first).to_be_in_viewport()
+    page.screenshot(path=tmp_path / "results.png")
+
+    run_down_to(page, "study.explore(")  # with `recorded` set, as the README spells it
     image = page.locator("img.widget-image")
-    runs = page.get_by_role("combobox", name="Run", exact=True)
-    expect(runs).to_have_value("figures/h100")
-    runs.evaluate("control => control.scrollIntoView()")
-    page.screenshot(path=tmp_path / "opened.png")
+    expect(runs_menu(page)).to_have_value("figures/h100")
+    screenshot(runs_menu(page), tmp_path / "opened.png")
+    page.get_by_role("textbox", name="batch_size").fill("5")
     changes(image, lambda: page.get_by_label("Metric").select_option("speedup"))
     page.get_by_role("button", name="Export", exact=True).click()
     expect(page.get_by_text("labkit plot")).to_contain_text("--metric=speedup")
-    page.screenshot(path=tmp_path / "exported.png")
 
+    page.get_by_label("Variants").select_option([])
+    expect(page.get_by_text("Choose one or more variants")).to_be_visible()
+    expect(image).to_be_hidden()
+    check_no_error(page)
+
+    value, setting, difference, ending = measure_here(page)
+    screenshot(runs_menu(page), tmp_path / "measured.png")
+    measured = read_run(ending.split(": ")[1])
+    assert measured.folder.is_relative_to(folder) and set(measured.results["batch_size"]) == {5}
+    (speedup,) = measured.rows("speedup", variant="tiered")["value"]
+    assert f"tiered {significant(speedup)} ×" in value
+    assert f"hidden_size={measured.record['parameters']['hidden_size']}" in setting
+    assert "hidden_size=512" in difference
+
+    page.get_by_role("button", name="Find new runs").click()
+    page.get_by_label("Or a folder").fill("figures/h100/hrm_tiering")
+    page.keyboard.press("Enter")
+    expect(runs_menu(page)).to_have_value("figures/h100")
+    expect(runs_menu(page).locator("option")).to_have_count(2)
+
+
+def test_the_cost_model_measures_as_it_opens_and_has_one_memory_limit(lab, page, tmp_path):
+    open_study(page, lab[1], "cost_model")
+    run_down_to(page, "show_what_if(")
+    page.get_by_label("Device", exact=True).select_option("h200-sxm")
+    page.get_by_role("combobox", name="Model", exact=True).select_option("Llama-3.1-70B")
+    expect(page.get_by_text("It does not fit")).to_contain_text("usable memory is 127 GiB")
+    screenshot(page.get_by_label("Device", exact=True), tmp_path / "what_if.png")
     page.get_by_label("Preset").select_option("smoke")
-    page.get_by_role("textbox", name="batch_size").fill("5")
-    changes(image, page.get_by_role("button", name="Measure here").click)
-    said = page.get_by_text("Measured in").inner_text()
-    page.screenshot(path=tmp_path / "measured.png")
-    assert set(read_run(measured := said.split(": ")[1]).results["batch_size"]) == {5}
-    assert os.path.commonpath([measured, folder]) == str(folder)
+    value, setting, *_ = measure_here(page)
+    screenshot(runs_menu(page), tmp_path / "measured.png")
+    assert value.startswith("tpot: ") and "model=toy-96" in setting
+
+
+def test_variants_without_data_start_deselected(lab, page, tmp_path):
+    open_study(page, lab[1], "split_kv")
+    run_down_to(page, "study.explore(")
+    batch_size = page.get_by_role("combobox", name="batch_size")
+    expect(page.locator("img.widget-image")).to_be_visible()
+    changes(page.locator("img.widget-image"), lambda: batch_size.select_option("(all)"))
+    screenshot(runs_menu(page), tmp_path / "all.png")
+    empty = page.get_by_label("Variants").locator("option:not(:checked)").all_inner_texts()
+    said = page.locator(".widget-html", has_text="unsupported").inner_text()
+    named = re.findall(r"^(.*): unsupported", said, re.MULTILINE)
+    assert sorted(", ".join(named).split(", ")) == sorted(empty) != []
+
+
+def test_a_new_studys_explorer_shows_its_first_run(lab, page, tmp_path):
+    go_to(page, lab[1], "notebooks/my_study.ipynb")
+    wait_for_kernel(page, "my_study")
+    run_menu(page, "Run All Cells")
+    expect(page.locator(".jp-OutputArea").get_by_text("Wrote ")).to_be_attached()
+    expect(page.locator("img.widget-image")).to_be_visible()
+    expect(runs_menu(page).locator("option")).to_have_count(1)
+    screenshot(runs_menu(page), tmp_path / "first_run.png")
+    check_no_error(page)
 
 
 def test_a_whole_notebook_runs_and_its_what_if_answers(lab, page, tmp_path):
@@ -144,10 +246,12 @@ def test_a_whole_notebook_runs_and_its_what_if_answers(lab, page, tmp_path):
     open_study(page, server, "roofline")
     run_menu(page, "Run All Cells")
     expect(page.locator(".jp-OutputArea").get_by_text("Wrote ")).to_be_attached()
-    assert not page.locator("[data-mime-type='application/vnd.jupyter.error']").count()
+    check_no_error(page)
     image = page.locator("img.widget-image").last
     expect(page.get_by_text("It fits")).to_be_attached()
     page.get_by_label("Batch", exact=True).fill("512")
     changes(image, lambda: page.keyboard.press("Enter"))
-    page.get_by_text("It does not fit").scroll_into_view_if_needed()
-    page.screenshot(path=tmp_path / "what_if.png")
+    expect(page.get_by_text("It does not fit")).to_be_attached()
+    page.get_by_label("Device", exact=True).select_option("xeon-8380")
+    expect(page.get_by_text("The precision is float32")).to_be_attached()
+    screenshot(page.get_by_label("Device", exact=True), tmp_path / "what_if.png")

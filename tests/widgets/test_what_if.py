@@ -38,3 +38,27 @@ def test_a_damaged_device_file_is_named(tmp_path):
     (tmp_path / "devices.csv").write_text("nonsense")
     with pytest.raises(ValueError, match=r"devices\.csv"):
         what_if("roofline", tmp_path / "devices.csv")
+
+
+def test_the_drawn_limit_is_the_one_that_decides_whether_it_fits():
+    panel = what_if("cost")
+    values = {name: control.value for name, control in panel.controls.items()}
+    verdicts = set()
+    for model in ("Llama-3.1-8B", "Llama-3.1-70B"):
+        case = {"device": "h200-sxm", "model": model, "batch_size": 1, "context": 1024}
+        figure, lines = panel._answer(**values | case)
+        _, point, limit = figure.axes[2].lines
+        limit_gib = limit.get_ydata()[0]
+        fits = any(line.startswith("It fits") for line in lines)
+        assert fits == (point.get_ydata()[0] <= limit_gib)
+        assert limit.get_label() == f"usable memory, {significant(limit_gib)} GiB"
+        assert f"usable memory is {significant(limit_gib)} GiB" in " ".join(lines)
+        verdicts.add(fits)
+    assert verdicts == {True, False}
+
+
+@pytest.mark.parametrize("kind", ["roofline", "cost"])
+def test_a_panel_says_when_a_device_changes_the_precision(kind):
+    panel = what_if(kind)
+    assert "in bfloat16" in move(panel) and "The precision is" not in move(panel)
+    assert "precision is float32, because xeon-8380" in move(panel, device="xeon-8380")
