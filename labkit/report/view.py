@@ -176,9 +176,6 @@ class View:
         fixed = [f"{_in_words(name)} {value}" for name, value in self._fixed.items() if value]
         if fixed:
             subject += f", at {', '.join(fixed)}"
-        notes = valued["note"].unique()
-        if len(notes) == 1 and notes[0]:  # such as the peer of a ratio
-            subject += f" ({notes[0]})"
 
         setting = [record["device"], f"preset {record['preset']}"]
         if dtype := record["parameters"].get("dtype"):
@@ -186,6 +183,9 @@ class View:
         setting += [f"{cache} caches" for cache in valued["cache"].unique() if cache]
         setting += [f"{clock} clock" for clock in valued["clock"].unique() if clock]
         origin = f"From the suite {self.suite} of {record['study']}: {', '.join(setting)}."
+        notes = valued["note"].unique()
+        if len(notes) == 1 and notes[0]:  # such as the peer of a ratio
+            origin += f" Note: {notes[0].rstrip('.')}."
         return f"{subject[0].upper()}{subject[1:]}. {origin}"
 
     def _quantity(self) -> str:

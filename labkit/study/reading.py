@@ -15,7 +15,7 @@ from typing import Any
 
 from ..files import replace_file
 from ..paths import WORKBOOK
-from ..report.contents import CONTENTS
+from ..report.contents import CONTENTS, parse_contents
 from ..report.tables import markdown_paragraph, markdown_text
 from ..results.exports import exports
 from ..results.reader import read_record
@@ -44,7 +44,7 @@ def recorded_answer(run: Path) -> str:
     if _FINDINGS not in exports(run):
         return ""
     _title, *blocks = (run / _FINDINGS).read_text("utf-8").strip().split("\n\n")
-    # A run that was drawn by version 0.1.0 has its device first.
+    # Findings that an earlier labkit wrote have the device first.
     provenance = markdown_text(f"{read_record(run)['device']}; preset")
     paragraphs = [block for block in blocks if not block.startswith(provenance)]
     return paragraphs[0] if paragraphs and not paragraphs[0].startswith("#") else ""
@@ -94,11 +94,11 @@ def _drawn_items(run: Path) -> list[tuple[str, str]]:
     """The kind and the name of all that the run has drawn, in the notebook's order if it has it."""
     files = [Path(name) for name in exports(run)]
     items = [("figure", file.stem) for file in files if file.suffix == ".png"]
-    items += [("table", file.stem) for file in files if file.suffix == ".csv"]
+    tables = [file for file in files if file.suffix == ".md" and file.name != _FINDINGS]
+    items += [("table", file.stem) for file in tables]
     if Path(CONTENTS) in files:
-        listed = json.loads((run / CONTENTS).read_bytes())["items"]
-        places = {(item["kind"], item["name"]): place for place, item in enumerate(listed)}
-        items.sort(key=lambda item: places.get(item, len(places)))
+        listed = parse_contents((run / CONTENTS).read_text("utf-8")).items
+        items.sort(key=lambda item: listed.index(item) if item in listed else len(listed))
     if Path(_FINDINGS) in files:
         items.append(("findings", "findings"))
     return items

@@ -134,7 +134,8 @@ def screenshot(locator, path):
 def measure_here(page):
     """Returns the lines that the form then shows."""
     page.get_by_role("button", name="Measure here").click()
-    ending = page.get_by_text("Measured in").or_(page.locator(".widget-html [role=alert]"))
+    texts = page.locator(".widget-html")
+    ending = texts.get_by_text("Measured in").or_(texts.get_by_role("alert"))
     return ending.locator("..").inner_text().splitlines()
 
 
@@ -168,13 +169,15 @@ def test_one_click_shows_a_recorded_study_whose_explorer_follows_and_measures(la
     figures = notebook.locator(".jp-RenderedImage img")
     expect(figures).to_have_count(len(list(recorded.glob("*.png"))))
     answer = recorded_answer(recorded).replace("\\", "")
-    expect(notebook.locator(".jp-OutputArea").get_by_text(answer)).to_be_attached()
+    expect(notebook.locator(".jp-OutputArea").get_by_text(answer).last).to_be_attached()
     page.screenshot(path=tmp_path / "read.png")
     notebook.get_by_role("link", name="Results", exact=True).click()
     expect(figures.first).to_be_in_viewport()
     page.screenshot(path=tmp_path / "results.png")
 
-    run_down_to(page, "study.explore(")  # with `recorded` set, as the README spells it
+    run_menu(page, "Run All Cells")  # with `recorded` set, as the README spells it
+    expect(notebook.locator(".jp-OutputArea").get_by_text("Wrote ")).to_be_attached()
+    expect(notebook.locator(".jp-OutputArea").get_by_text(answer).last).to_be_attached()
     image = page.locator("img.widget-image")
     expect(runs_menu(page)).to_have_value("figures/h100")
     screenshot(runs_menu(page), tmp_path / "opened.png")
@@ -188,6 +191,7 @@ def test_one_click_shows_a_recorded_study_whose_explorer_follows_and_measures(la
     expect(image).to_be_hidden()
     check_no_error(page)
 
+    page.get_by_label("Preset").select_option("smoke")
     value, setting, difference, ending = measure_here(page)
     screenshot(runs_menu(page), tmp_path / "measured.png")
     measured = read_run(ending.split(": ")[1])
