@@ -120,9 +120,3 @@ def _is_set_by_user(key: str) -> bool:
         # Setting one makes a new float, so a font.size of 10 counts though it is the default.
         return value is not at_import and value is not mpl.rcParamsDefault[key]
     return bool(value != at_import and value != mpl.rcParamsDefault[key])
-
-
-def styles_in(figure: object, names: Any, markers: bool = True) -> Any:
-    import importlib
-
-    return importlib.import_module("labkit.report.series").series_styles(figure, names, markers)
