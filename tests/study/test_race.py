@@ -1,12 +1,13 @@
 """`labkit.race`: the run folder that it leaves, and the commands that read it."""
 
+import functools
 import json
 import sys
 import time
 
 import pytest
 import torch
-from support import python
+from support import ROOT, python
 
 import labkit
 from labkit import bench, race
@@ -158,6 +159,16 @@ def test_a_folder_that_holds_something_else_is_left_alone(tmp_path):
     with pytest.raises(ValueError, match="holds files"):
         run_race(out="runs")
     assert read_run(run.folder).record == record
+
+
+def test_the_guides_example_runs_and_takes_at_most_twelve_lines(monkeypatch):
+    page = (ROOT / "docs" / "guides" / "racing.md").read_text()
+    code = page.partition("```py\n")[2].partition("```")[0]
+    assert len(code.splitlines()) <= 12
+    monkeypatch.setitem(vars(labkit), "race", functools.partial(race, samples=2))
+    exec(code, names := {})
+    assert len(names["run"].rows("latency")) == 9
+    assert r"\NormRsqrtSpeedup}" in text(names["run"], "numbers.tex")
 
 
 def test_the_name_is_exported_without_torch():
