@@ -47,6 +47,7 @@ def race_table(run: Run) -> tuple[pd.DataFrame, str]:
     measures = ["Latency (µs)", "Speed-up", "Of roof (%)", "Error", "Status"]
     table = pd.DataFrame(lines, columns=[*keywords.values(), "Function", *measures])
     table = table.dropna(axis="columns", how="all")
+    table = table.astype(dict.fromkeys(table.select_dtypes(bool), str))  # flags are no numbers
     caption = f"Speed-up and relative error are against {first}. {_setting(run)}"
     if len(run.rows("latency")):
         caption = f"The latency of each function. {caption} Times are {method(run)}"

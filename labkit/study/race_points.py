@@ -50,7 +50,7 @@ def _key(point: Point) -> frozenset[tuple[str, Any]]:
 
 
 def _cell(value: Any) -> Any:
-    if isinstance(value, torch.dtype):
+    if value is None or isinstance(value, torch.dtype):
         return str(value).removeprefix("torch.")
     if isinstance(value, tuple | list) and all(map(is_number, value)):
         return "×".join(map(str, value))

@@ -107,15 +107,17 @@ def test_a_module_that_was_edited_since_its_import_is_refused(tmp_path, monkeypa
 
 
 def test_any_keyword_dtype_and_shape_can_be_swept_into_any_folder():
-    def make_inputs(N, dtype, shape):
+    def make_inputs(N, dtype, shape, causal):
         if dtype == torch.float64 and N == 8:
             raise bench.Unsupported("too large")
         return {"x": torch.randn(N, *shape, dtype=dtype)}
 
     points = bench.grid(N=[2, 8], dtype=[torch.float32, torch.float64], shape=[(2, 3)])
+    points = [point | {"causal": point["N"] == 2} for point in points]
     run = race({"a & b": PAIR["mine"]}, make_inputs, points, out="my race", samples=2)
     assert run.record["study"] == "my_race" and run.folder.name == "my race"
-    assert text(run, "summary.csv").startswith("N,dtype,Function,")
+    assert text(run, "summary.csv").startswith("N,dtype,causal,Function,")
+    assert "| True |" in text(run, "summary.md")
     assert "shape = 2×3" in text(run, "latency.caption.txt")
     assert len(run.rows("latency")) == 3 and "too large" in text(run, "findings.md")
 
