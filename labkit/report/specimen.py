@@ -50,6 +50,7 @@ def _preamble(style: PaperStyle) -> Iterator[str]:
     yield rf"\documentclass[{'twocolumn' if between_columns >= 0 else 'onecolumn'}]{{article}}"
     yield rf"\usepackage[{geometry},centering]{{geometry}}"
     yield r"\usepackage{booktabs,graphicx}"
+    yield r"\usepackage{flafter}"  # so that no float comes before its study's heading
     if is_in_times(style):
         yield r"\usepackage{times}"
     yield r"\input{numbers}"
