@@ -198,7 +198,7 @@ def _rename(figure: Figure) -> None:
             _RENAMED.add(text)
     for axis in (axis for axes in figure.axes for axis in (axes.xaxis, axes.yaxis)):
         places = list(axis.get_majorticklocs())
-        labels = axis.get_major_formatter().format_ticks(places)
+        labels = [str(label) for label in axis.get_major_formatter().format_ticks(places)]
         renamed = [_new_name(label) for label in labels]
         if renamed != labels and axis.major not in _RENAMED:  # panels may share their ticks
             axis.set_ticks(places, renamed)

@@ -165,7 +165,9 @@ def test_a_series_can_be_named_by_its_words():
 
 def test_bars_are_renamed_under_the_axis():
     figure = Figure()
-    figure.subplots().bar(["a", "b"], [1, 2])
+    axes = figure.subplots()
+    axes.bar(["a", "b"], [1, 2])
+    axes.set_yticks([1, 2], [1, 2])  # matplotlib keeps such labels as numbers
     with styled(PaperStyle(rename={"a": "ours"}), pytest.fail):
         assert svg_texts(figure)[:2] == ["ours", "b"]
 
