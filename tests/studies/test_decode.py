@@ -1,22 +1,27 @@
-"""The split-KV study's inputs, peers and borrowed heuristics."""
+"""The split-KV study's inputs, peers, contestants and borrowed heuristics."""
 
 import sys
 from types import SimpleNamespace
 
 import pytest
+import split_kv_contestants as mine
 import torch
 from attention_support import oracle
 from hypothesis import given
 from hypothesis import strategies as st
 from support import CPU, DEVICES
 
+from labkit.attention import flash_attn_with_kvcache
 from labkit.bench import Unsupported, WrongResult
 from labkit.bench.decode_workload import DecodeWorkload
 from labkit.kernels.split_kv.plans import Shape
 from labkit_studies.split_kv import peers as decode_peers
+from labkit_studies.split_kv.checks import drop_unfit, entered
 from labkit_studies.split_kv.heuristics import fa2_splits, fa3_splits
-from labkit_studies.split_kv.peers import CONTROLS, fastest_form, sdpa_form
+from labkit_studies.split_kv.peers import fastest_form, sdpa_form
 from labkit_studies.split_kv.shapes import SHAPE, parse_shape
+from labkit_studies.split_kv.timer import EagerCalls, Timer
+from labkit_studies.split_kv.variants import CONTROLS
 
 
 def workload(queries=3, lengths=(32, 32), device=CPU):
@@ -75,6 +80,71 @@ def test_the_check_sees_a_few_keys_missing_from_a_long_row_among_short_ones():
     work.lengths[0][0] -= 64
     with pytest.raises(WrongResult):
         work.check(work.picked()[0]())
+
+
+def try_out(work, *functions):
+    """Enter `functions` ahead of labkit. Return the variants that are left, and each one's row."""
+    contestants = [SimpleNamespace(name=each.__name__, function=each) for each in functions]
+    variants = entered(contestants, work.picked()) | {"labkit": work.picked()}
+    return variants, {row.variant: row for row in drop_unfit(work, variants)}
+
+
+def test_plain_attention_passes_by_default_and_a_lossy_one_only_by_its_own_tolerance():
+    def untold(*inputs, **options):
+        return mine.lossy(*inputs, **options)
+
+    work = workload(1, [2048] * 2)
+    variants, rows = try_out(work, mine.plain, mine.lossy, untold)
+    assert list(variants) == ["plain", "lossy", "labkit"]
+    assert 0.02 < rows["lossy"].value < 0.1 and rows["untold"].status == "wrong"
+    with pytest.raises(WrongResult):  # labkit's own limit is tighter
+        work.check(variants["plain"][0]())
+
+
+@pytest.mark.parametrize(
+    ("result", "tolerance", "status"),
+    [
+        (torch.zeros_like, 0.99, "wrong"),
+        (torch.zeros_like, 1, "unsupported"),
+        (lambda q: q[:1], None, "wrong"),
+        (lambda q: (q, q), None, "wrong"),
+        (lambda q: q.no_such_method(), None, "unsupported"),
+    ],
+)
+def test_an_unfit_contestant_is_dropped_alone(result, tolerance, status):
+    def unfit(q, *caches, **options):
+        return result(q)
+
+    unfit.tolerance = tolerance
+    variants, rows = try_out(workload(), unfit)
+    assert list(variants) == ["labkit"] and rows["unfit"].status == status
+
+
+def test_a_contestant_that_changes_its_inputs_changes_only_its_own():
+    def erases(q, k, v, **options):
+        result = mine.plain(q, k, v, **options)
+        v.zero_()
+        return result
+
+    work = workload()
+    variants, rows = try_out(work, erases, mine.plain)
+    assert "changes its inputs" in rows["erases"].note and not rows["plain"].note
+    Timer(CPU, torch.bfloat16, 1, None).time(work, variants)
+    assert work.check(work.picked()[0]()) < 0.01
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_contestant_is_timed_in_a_graph_unless_it_waits_for_the_gpu():
+    def waits(*inputs, cache_seqlens, **options):
+        assert cache_seqlens.max().item()
+        return flash_attn_with_kvcache(*inputs, cache_seqlens=cache_seqlens, **options)
+
+    work = workload(1, [4096] * 2, "cuda")
+    variants, rows = try_out(work, mine.plain, waits)
+    assert [name for name in variants if isinstance(variants[name], EagerCalls)] == ["waits"]
+    assert "timed eagerly" in rows["waits"].note
+    times = Timer(work.device, torch.bfloat16, 6, None).time(work, variants)
+    assert times["labkit"].median_us < min(times["plain"].median_us, times["waits"].median_us)
 
 
 @pytest.mark.gpu

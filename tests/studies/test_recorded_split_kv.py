@@ -8,6 +8,7 @@ from support import ROOT
 
 from labkit.attention import TUNED
 from labkit.results import read_run
+from labkit_studies.split_kv import figures
 
 FOLDER = ROOT / "figures" / "h100" / "split_kv"
 NUMBERS = json.loads((FOLDER / "numbers.json").read_text())
@@ -63,5 +64,14 @@ def test_no_speed_up_over_a_rival_passes_for_held_out(run, suite):
     assert layouts(values(run, suite, "speedup")).isin(TUNED).all()
     assert "labkit was tuned on" in (FOLDER / f"{suite}.md").read_text()
     findings = (FOLDER / "findings.md").read_text()
-    assert "no speed-up here is held out" in findings
-    assert findings.index("not tuned on") < findings.index("over the best peer")
+    assert "no speed-up over them is held out" in findings
+    assert findings.index("not tuned on") < findings.index("as fast as the best peer")
+
+
+def test_the_heat_maps_show_no_lead_that_is_only_the_cost_of_a_mask(run):
+    ((_, figure, _),) = figures.speedup(run)
+    cells = [float(text.get_text()) for axes in figure.axes for text in axes.texts]
+    grid = run.results.query("suite == 'grid' and metric == 'latency' and status == 'ok'")
+    times = grid.pivot(index=[*SHAPE, "query_len"], columns="variant", values="value")
+    over_fastest = times.drop(columns="labkit").min(axis="columns") / times["labkit"]
+    assert sorted(cells) == pytest.approx(sorted(over_fastest), abs=0.0051)

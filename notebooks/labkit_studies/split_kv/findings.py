@@ -1,199 +1,229 @@
-"""The study's findings and headline numbers, computed from its rows."""
+"""The study's findings, computed from its rows."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
 import numpy as np
-import pandas as pd
 
-from labkit.report import geomean, significant, span_of, tally
+from labkit.report import significant, span_of, tally
 from labkit.results import Run
 
-from .peers import CONTROLS
+from . import claims
 from .reading import (
-    HEURISTICS,
     MIB,
+    Efficiencies,
+    contestants_in,
     efficiencies,
-    grid_speedups,
+    grid_rows,
+    kernels_in,
     layouts_of,
+    of_kernel,
     on_gpu,
+    one_token,
+    over_fastest_rival,
     parameters,
-    setting,
+    several_tokens,
     tuned_on,
-    tuning_note,
-    with_bytes,
 )
 from .shapes import GRID
-
-_LARGE_BYTES = 2**30  # from here on, the fixed cost of a call hardly shows
-
-
-def findings(run: Run) -> Iterator[str]:
-    """Yield the paragraphs. What was held out from the tuning comes first."""
-    yield f"{setting(run)}."
-    for part in (_splits, _grid, _peers, _host, _bandwidth, _ragged, _paged, _repeats):
-        yield from part(run)
-
-
-def headline_numbers(run: Run) -> dict[str, float]:
-    """The numbers that a paper can quote as macros."""
-    numbers: dict[str, float] = {}
-    held_out = run.rows("efficiency", suite="held_out", variant=HEURISTICS)
-    if len(held_out) and len(untuned := held_out[~tuned_on(held_out)]):
-        numbers["held_out_layouts"] = len(layouts_of(untuned))
-        for name in ("labkit", "fa3_heuristic"):
-            percents = 100 * untuned.loc[untuned["variant"] == name, "value"].clip(upper=1)
-            numbers[f"held_out_{name}_percent"] = percents.mean()
-            numbers[f"held_out_{name}_worst_percent"] = percents.min()
-    grid = run.rows("speedup", suite="grid")
-    if len(grid) and len(one_token := grid.query("query_len == 1")):
-        numbers["grid_speedup"] = geomean(one_token["value"])
-    for metric in ("speedup", "speedup_spaced"):
-        if len(rows := run.rows(metric, suite="peers", variant="labkit")):
-            numbers[metric] = geomean(rows["value"])
-    if len(latencies := run.rows("latency", suite="grid", variant="labkit")):
-        gb_s = _large_calls_gb_s(with_bytes(run, latencies).query("query_len == 1"))
-        numbers["least_tb_per_second"] = gb_s.min() / 1e3
-        numbers["most_tb_per_second"] = gb_s.max() / 1e3
-    return numbers
+from .variants import CONTROLS, HEURISTICS, PEERS
+from .words import (
+    counted,
+    error_of,
+    joined,
+    label,
+    listed,
+    setting,
+    times_as_fast,
+    tuning_note,
+)
 
 
-def _splits(run: Run) -> Iterator[str]:
-    for title, suite, rows in efficiencies(run):
-        by_heuristic = rows["value"].clip(upper=1).groupby(rows["variant"], sort=False)
-        each = "; ".join(
-            f"{name} {100 * x.mean():.1f}% on average and {100 * x.min():.1f}% at worst"
-            for name, x in by_heuristic
-        )
-        layouts = layouts_of(rows)
-        best = run.rows("splits", suite=suite, variant="best").merge(layouts)
-        largest = run.rows("split_difference_max", suite=suite).merge(layouts)["value"].max()
-        mean = run.rows("split_difference_mean", suite=suite).merge(layouts)["value"].max()
-        sentences = [
-            f"Efficiency ({title}): {each}.",
-            f"The best count is {span_of(best['value'].astype(int))}.",
-        ]
-        if on_gpu(run):
-            wins = (best["note"] == "packed").sum()
-            sentences.append(f"Packing wins at {wins} of {len(best)} points.")
-        sentences.append(
-            f"Any count differs from one split by {largest:.1e} at most, and {mean:.1e} on average."
-        )
-        yield " ".join(sentences)
-
-
-def _grid(run: Run) -> Iterator[str]:
-    raced = run.rows("speedup", suite=["grid", "peers"], variant="labkit")
-    if len(raced) and tuned_on(raced).all():
-        yield (
-            "Rival kernels were timed only on head layouts that labkit was tuned on, so no "
-            "speed-up here is held out."
-        )
-    speedups = grid_speedups(run)
-    if speedups:
-        p = parameters(run)
-        note = tuning_note(run.rows("latency", suite="grid"))
-        yield f"The grid has {p.heads}/{p.kv_heads} heads of {p.head_dim}. {note}."
-    for kind, test in (("one query token", "== 1"), ("several query tokens", "> 1")):
-        for rival, rows in speedups.items():
-            if len(part := rows.query(f"query_len {test}")):
-                yield f"On the grid, over {rival} with {kind}: {_verdict(part)}."
-    if all(name in speedups for name in CONTROLS):
-        both = pd.concat([speedups[name] for name in CONTROLS])
-        least = both.sort_values("value", kind="stable").drop_duplicates(list(GRID))
-        yield f"On the grid, over the faster of the unmasked controls: {_verdict(least)}."
-
-
-def _peers(run: Run) -> Iterator[str]:
-    if len(rows := run.rows("speedup", suite="peers", variant="labkit")):
-        yield f"The suite peers has shapes of its own. {tuning_note(rows)}."
-    roomy = f"in rows with room for {parameters(run).capacity:,} tokens"
-    spaced = "with an ordinary kernel timed before every call"
-    cases = [
-        ("speedup", "labkit", "Over the best peer of each shape, with one query token"),
-        ("speedup", "labkit_lengths", "The same, when labkit also reads lengths and row indices"),
-        ("speedup", "labkit_roomy", f"The same, {roomy}"),
-        ("speedup_spaced", "labkit", f"The first again, {spaced}"),
+def findings(run: Run) -> list[str]:
+    """The paragraphs: the answer, the two races against the peers, the contestants, the rest."""
+    groups = list(efficiencies(run))
+    paragraphs = [
+        *(_answer(run, group) for group in groups[:1]),
+        _one_token_race(run),
+        claims.with_several_tokens(run, "labkit"),
+        *(_contestant(run, name) for name in contestants_in(run.results)),
+        *(_sweeps(run, group, is_answer=group is groups[0]) for group in groups),
+        *_each_rival(run),
+        _harder_calls(run),
+        _host(run),
     ]
-    for metric, variant, text in cases:
-        if len(rows := run.rows(metric, suite="peers", variant=variant)):
-            yield f"{text}: {_verdict(rows)}."
+    for kernel in kernels_in(run.results):
+        paragraphs += [_memory(run, kernel), _ragged(run, kernel), claims.paging(run, kernel)]
+    paragraphs += [_repeats(run), setting(run)]
+    return [paragraph for paragraph in paragraphs if paragraph]
 
 
-def _host(run: Run) -> Iterator[str]:
-    if len(rows := run.rows("host_time", suite="host")):
-        each = ", ".join(f"{significant(r.value)} µs for {r.variant}" for r in rows.itertuples())
-        yield f"An eager call takes the host {each}."
-
-
-def _bandwidth(run: Run) -> Iterator[str]:
-    latencies = run.rows("latency", suite="grid", variant="labkit")
-    if latencies.empty:
-        return
-    peak = parameters(run).peak_gb_s
-    one_token = with_bytes(run, latencies).query("query_len == 1")
-    if len(gb_s := _large_calls_gb_s(one_token)):
-        share = f", {span_of(gb_s, 100 / peak)}% of the data sheet" if peak else ""
-        yield f"One-token calls on 1 GiB or more read {span_of(gb_s)} GB/s{share}."
-    if on_gpu(run) and peak and one_token["bytes"].nunique() > 2:
-        # The weights make it a fit of relative errors, so that the short calls count too.
-        times = one_token["value"]
-        us_per_byte, fixed_us = np.polyfit(one_token["bytes"], times, 1, w=1 / times)
-        yield (
-            f"A one-token call takes about {significant(fixed_us, 2)} µs, plus its bytes at "
-            f"{significant(1e-3 / us_per_byte)} GB/s. The prediction had the data sheet's "
-            f"{significant(peak)} GB/s."
+def _answer(run: Run, group: Efficiencies) -> str:
+    best = run.rows("splits", variant="best")
+    counts = span_of(best["value"].astype(int))
+    if best["value"].nunique() == 1:
+        opening = f"The best number of splits of a row is {counts} at every point that was swept."
+    else:
+        opening = (
+            f"The best number of splits of a row depends on the shape, and runs from {counts}."
         )
-    largest = run.rows("workspace", suite="grid").groupby("context")["value"].max() / MIB
-    each = ", ".join(f"{significant(size)} MiB at {n:,}" for n, size in largest.items())
-    yield f"The largest workspace, which follows the number of splits: {each}."
+    return joined(opening, claims.efficiency(group, "labkit"))
 
 
-def _large_calls_gb_s(latencies: pd.DataFrame) -> pd.Series:
-    large = latencies[latencies["bytes"] >= _LARGE_BYTES]
-    return large["bytes"] / large["value"] / 1e3
-
-
-def _ragged(run: Run) -> Iterator[str]:
-    shares = run.rows("share_of_even", suite="ragged")
-    if shares.empty:
-        return
-    by_context = []
-    for context, rows in shares.groupby("context"):
-        each = ", ".join(f"{r.variant} {100 * r.value:.0f}%" for r in rows.itertuples())
-        by_context.append(f"at {context:,}, {each}")
-    yield (
-        f"One long row among rows of {parameters(run).short_context:,} reaches this share of an "
-        f"even batch's bandwidth: {'; '.join(by_context)}."
+def _one_token_race(run: Run) -> str:
+    raced = run.rows("speedup", suite=["grid", "peers"], variant="labkit")
+    text = joined(claims.on_grid(run, "labkit"), claims.on_own_shapes(run, "labkit"))
+    if not text:
+        return ""
+    if not tuned_on(raced).all():
+        return joined(text, tuning_note(raced))
+    return (
+        f"{text} The peers were timed only on head layouts that labkit was tuned on, so no "
+        "speed-up over them is held out."
     )
 
 
-def _paged(run: Run) -> Iterator[str]:
-    for size in parameters(run).page_sizes:
-        if len(rows := run.rows("paging_cost", suite="paged", variant=f"pages_{size}")):
-            each = "; ".join(
-                f"{costs.min():.3f} to {costs.max():.3f}× at query length {length}"
-                for length, costs in rows.groupby("query_len")["value"]
-            )
-            yield f"Time with pages of {size} over time without: {each}."
+def _contestant(run: Run, name: str) -> str:
+    """How it did, how accurate it is, and how much of the run it is missing from."""
+    outcomes = of_kernel(run.results, name)
+    missing = outcomes[outcomes["status"] != "ok"]
+    checked = outcomes[outcomes["metric"] == "relative_error"]
+    if checked.empty:
+        statuses = " or ".join(missing["status"].unique()).replace("_", " ")
+        return f"{label(name)} was timed at no point, because it was {statuses} at each."
+    gaps = [
+        f"{status.replace('_', ' ')} in {count}"
+        for status, count in missing["status"].value_counts(sort=False).items()
+        if count
+    ]
+    cases = counted(len(checked) + len(missing), "case")
+    return joined(
+        claims.on_own_shapes(run, name),
+        claims.on_grid(run, name),
+        claims.with_several_tokens(run, name),
+        claims.over_labkit(run, name),
+        error_of(run, name),
+        f"Of {cases}, it was {listed(gaps)}, which its means leave out." if gaps else "",
+    )
 
 
-def _repeats(run: Run) -> Iterator[str]:
+def _sweeps(run: Run, group: Efficiencies, is_answer: bool) -> str:
+    """What the sweeps of one group of layouts show, less what the answer has said."""
+    layouts = layouts_of(group.rows)
+    best = run.rows("splits", suite=group.suite, variant="best").merge(layouts)
+    others = [*claims.rules_by_strength(group)[1:], *contestants_in(group.rows)]
+    reached = [
+        f"{label(name)} reaches {claims.mean_and_worst(group.percents(name))}" for name in others
+    ]
+    sentences = []
+    if not is_answer:
+        sentences.append(claims.efficiency(group, "labkit"))
+    if reached:
+        opening = claims.where(group) if is_answer else "Of the others"
+        sentences.append(f"{opening}, {', and '.join(reached)}.")
+    sentences.append(f"The best count there is {span_of(best['value'].astype(int))}.")
+    if on_gpu(run):
+        wins = (best["note"] == "packed").sum()
+        sentences.append(
+            f"Packing a KV head's query heads into one tile wins at {wins} of "
+            f"{counted(len(best), 'point')}."
+        )
+    largest, mean = (
+        run.rows(metric, suite=group.suite).merge(layouts)["value"].max()
+        for metric in ("split_difference_max", "split_difference_mean")
+    )
+    sentences.append(
+        f"No count's result differs from the unsplit one by more than {largest:.2g} in any "
+        f"number, or by more than {mean:.2g} on average."
+    )
+    return joined(*sentences)
+
+
+def _each_rival(run: Run) -> Iterator[str]:
+    """labkit over each rival on the grid, and at how many points the difference is real."""
+    for tokens, pick in (("one query token", one_token), ("several query tokens", several_tokens)):
+        fastest = pick(of_kernel(over_fastest_rival(run), "labkit"))
+        if fastest.empty:
+            continue
+        sentences = [
+            f"Against the fastest rival on the grid with {tokens}, {label('labkit')} is "
+            f"{tally(fastest)}."
+        ]
+        for rival in (*PEERS, *CONTROLS):
+            if len(rows := pick(grid_rows(run, f"speedup_over_{rival}", variant="labkit"))):
+                sentences.append(f"It is {times_as_fast(rows, label(rival))}.")
+        yield joined(*sentences)
+
+
+def _harder_calls(run: Run) -> str:
+    """The race on the chosen shapes again, with more for a call to do."""
+    speedups = run.rows("speedup", suite="peers", variant="labkit")
+    sentences = []
+    if len(speedups):
+        sentences.append(
+            f"Against the best peer on the chosen shapes, {label('labkit')} is "
+            f"{tally(speedups, 'shape')}."
+        )
+    roomy = f"When it does so in rows with room for {parameters(run).capacity:,} tokens"
+    cases = {"labkit_lengths": "When it also reads lengths and row indices", "labkit_roomy": roomy}
+    for variant, case in cases.items():
+        if len(rows := run.rows("speedup", suite="peers", variant=variant)):
+            sentences.append(f"{case}, it is {times_as_fast(rows, 'that peer')}.")
+    spaced = run.rows("speedup_spaced", suite="peers")
+    for kernel in kernels_in(spaced):
+        speed = times_as_fast(of_kernel(spaced, kernel), "the best peer")
+        sentences.append(
+            f"With an ordinary kernel timed before every call, {label(kernel)} is {speed}."
+        )
+    return joined(*sentences)
+
+
+def _host(run: Run) -> str:
+    rows = run.rows("host_time", suite="host")
+    if rows.empty:
+        return ""
+    names = {"labkit_lengths": f"{label('labkit')} when it reads lengths"}
+    each = [
+        f"{significant(row.value)} µs for {names.get(row.variant) or label(row.variant)}"
+        for row in rows.itertuples()
+    ]
+    return f"An eager call takes the host {listed(each)}."
+
+
+def _memory(run: Run, kernel: str) -> str:
+    """The bandwidth, the fixed cost of a call, and the workspace."""
+    sentences = [claims.bandwidth(run, kernel)]
+    calls = one_token(grid_rows(run, "latency", variant=kernel))
+    if on_gpu(run) and calls["bytes"].nunique() > 2:
+        # The weights make it a fit of relative errors, so that the short calls count too.
+        us_per_byte, fixed_us = np.polyfit(calls["bytes"], calls["value"], 1, w=1 / calls["value"])
+        sentences.append(
+            f"A one-token call takes about {significant(fixed_us, 2)} µs, plus its bytes at "
+            f"{significant(1e-3 / us_per_byte)} GB/s."
+        )
+    largest = grid_rows(run, "workspace", variant=kernel).groupby("context")["value"].max() / MIB
+    if len(largest):
+        each = listed(f"{significant(size)} MiB at {n:,}" for n, size in largest.items())
+        sentences.append(f"Its largest workspace is {each} tokens of context.")
+    return joined(*sentences)
+
+
+def _ragged(run: Run, kernel: str) -> str:
+    variants = HEURISTICS if kernel == "labkit" else [kernel]
+    return joined(*(claims.ragged(run, name) for name in variants))
+
+
+def _repeats(run: Run) -> str:
     """Three suites time the same call of labkit, which shows how far a time can be trusted."""
     rows = run.rows("latency", suite=["grid", "splits", "paged"], variant="labkit")
     if rows["suite"].nunique() < 2:
-        return
+        return ""
     times = rows.groupby(list(GRID))["value"]
     gaps = (times.max() / times.min() - 1)[times.size() > 1]
-    if len(gaps):
-        yield (
-            f"The same call, timed in several suites, differs by {100 * gaps.median():.1f}% at "
-            f"the median point and {100 * gaps.max():.1f}% at the worst."
-        )
-
-
-def _verdict(ratios: pd.DataFrame) -> str:
-    """How a set of ratios compares with 1."""
-    mean, spread = geomean(ratios["value"]), span_of(ratios["value"], unit="×")
-    return f"{mean:.3f}× (geometric mean of {len(ratios)}; {spread}; {tally(ratios)})"
+    if gaps.empty:
+        return ""
+    return (
+        f"The same call of {label('labkit')}, timed in several suites, differs by "
+        f"{100 * gaps.median():.1f}% at the median point and {100 * gaps.max():.1f}% at the worst."
+    )

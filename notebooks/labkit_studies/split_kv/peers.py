@@ -16,11 +16,8 @@ from labkit.bench import Timing, Unsupported
 from labkit.bench.decode_workload import DecodeWorkload
 
 from .timer import time_briefly
+from .variants import CONTROLS, PEERS
 
-SDPA_PEERS = ("sdpa_flash", "sdpa_cudnn")
-PEERS = (*SDPA_PEERS, *backends.LIBRARIES)
-# SDPA spared the causal mask of several query tokens: another result, but its faster paths open up.
-CONTROLS = ("flash_unmasked", "cudnn_unmasked")
 _FLASH = ("sdpa_flash", "flash_unmasked")  # the only ones that run on a CPU too
 
 
@@ -44,7 +41,7 @@ def _run_selected(form: Form, kernel: Callable[[], Tensor]) -> Tensor:
 
 
 def best_peer(times: Mapping[str, Timing]) -> str | None:
-    """The fastest peer among those that were timed. A control is no peer."""
+    """The fastest peer among those that were timed. A control or a contestant is no peer."""
     timed = [name for name in PEERS if name in times]
     return min(timed, key=lambda name: times[name].median_us, default=None)
 

@@ -1,4 +1,7 @@
-"""What the figures, tables and findings share: captions, and rows that are joined or grouped."""
+"""Pick, join and group a run's rows for the figures, tables, findings and macros.
+
+A *kernel* here is labkit's or a contestant. Which contestants there are is read from the rows.
+"""
 
 from __future__ import annotations
 
@@ -8,14 +11,14 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from labkit.attention import MODELS, TUNED
+from labkit.attention import TUNED
 from labkit.results import Run
 
-from .peers import CONTROLS, PEERS
 from .shapes import GRID, LAYOUT
+from .variants import CONTROLS, HEURISTICS, PEERS, is_contestant, kernel_of
 
-HEURISTICS = ["labkit", "fa3_heuristic", "fa2_heuristic", "one_split"]
 MIB = 2**20
+_LARGE_BYTES = 2**30  # from here on, the fixed cost of a call hardly shows
 
 
 def parameters(run: Run) -> SimpleNamespace:
@@ -26,23 +29,27 @@ def on_gpu(run: Run) -> bool:
     return parameters(run).device.startswith("cuda")
 
 
-def method(run: Run) -> str:
-    """Such as `NVIDIA H100 80GB HBM3, bfloat16, cold L2`."""
-    timing = "cold L2" if on_gpu(run) else "torch path, warm"
-    return f"{run.record['device']}, {parameters(run).dtype}, {timing}"
+def contestants_in(rows: pd.DataFrame) -> list[str]:
+    return [name for name in dict.fromkeys(map(kernel_of, rows["variant"])) if is_contestant(name)]
 
 
-def setting(run: Run) -> str:
-    """The head layout and the method. The model is named only if the layout is its own."""
-    p = parameters(run)
-    text = f"{p.heads}/{p.kv_heads} heads of {p.head_dim}. {method(run)}"
-    if (p.heads, p.kv_heads, p.head_dim) == MODELS[p.model]:
-        return f"{p.model}: {text}"
-    return text
+def kernels_in(rows: pd.DataFrame) -> list[str]:
+    """labkit if it has any of these rows, and then the contestants that have."""
+    has_labkit = "labkit" in map(kernel_of, rows["variant"])
+    return ["labkit", *contestants_in(rows)] if has_labkit else contestants_in(rows)
 
 
-def layout_label(row: Any) -> str:
-    return f"{row.heads}/{row.kv_heads}×{row.head_dim}"
+def of_variant(rows: pd.DataFrame, variant: str) -> pd.DataFrame:
+    return rows[rows["variant"] == variant]
+
+
+def of_kernel(rows: pd.DataFrame, kernel: str) -> pd.DataFrame:
+    """The kernel's rows, those on pages and on an even batch included."""
+    return rows[rows["variant"].map(kernel_of) == kernel]
+
+
+def worst_error(run: Run, kernel: str, **equal: Any) -> float:
+    return of_kernel(run.rows("relative_error", **equal), kernel)["value"].max()
 
 
 def layouts_of(rows: pd.DataFrame) -> pd.DataFrame:
@@ -54,51 +61,67 @@ def tuned_on(rows: pd.DataFrame) -> Any:
     return pd.MultiIndex.from_frame(rows[list(LAYOUT)]).isin(TUNED)
 
 
-def tuning_note(rows: pd.DataFrame) -> str:
-    """A sentence that says which of these rows' head layouts were tuned on."""
-    layouts = layouts_of(rows)
-    tuned = layouts[tuned_on(layouts)]
-    if len(layouts) == 1:
-        return f"labkit was {'tuned' if len(tuned) else 'not tuned'} on this head layout"
-    if len(tuned) == len(layouts):
-        return "labkit was tuned on all of these head layouts"
-    if tuned.empty:
-        return "labkit was tuned on none of these head layouts"
-    each = ", ".join(map(layout_label, tuned.itertuples()))
-    return f"Of these head layouts, labkit was tuned on {each} only"
-
-
-def with_bytes(run: Run, rows: pd.DataFrame) -> pd.DataFrame:
+def grid_rows(run: Run, metric: str, **equal: Any) -> pd.DataFrame:
     """Rows of the suite grid, with the least traffic of each point as the column `bytes`."""
+    rows = run.rows(metric, suite="grid", **equal)
+    rows = rows.reindex(columns=list(dict.fromkeys([*rows, *GRID])))  # a run may lack the suite
+    if rows.empty:
+        return rows.assign(bytes=0)
     sizes = run.rows("bytes", suite="grid")[[*GRID, "value"]]
     return rows.merge(sizes.rename(columns={"value": "bytes"}))
 
 
-def grid_speedups(run: Run) -> dict[str, pd.DataFrame]:
-    """labkit's speed-ups on the grid, by what they are over. A rival that never ran is left out."""
-    metrics = {"the best peer": "speedup"}
-    metrics |= {name: f"speedup_over_{name}" for name in (*PEERS, *CONTROLS)}
-    speedups = {name: run.rows(metric, suite="grid") for name, metric in metrics.items()}
-    return {name: rows for name, rows in speedups.items() if len(rows)}
+def one_token(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows[rows["query_len"] == 1]
+
+
+def several_tokens(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows[rows["query_len"] > 1]
+
+
+def over_fastest_rival(run: Run) -> pd.DataFrame:
+    """Each kernel's speed-ups on the grid, over the fastest peer or control of each point."""
+    rows = pd.concat([grid_rows(run, f"speedup_over_{name}") for name in (*PEERS, *CONTROLS)])
+    rows = rows.reset_index(drop=True)
+    least = rows.sort_values("value", kind="stable").drop_duplicates(["variant", *GRID])
+    return least.sort_index()
+
+
+def large_calls_gb_s(run: Run, kernel: str) -> pd.Series:
+    """The bandwidths of one-token calls on 1 GiB or more."""
+    rows = one_token(grid_rows(run, "bandwidth", variant=kernel))
+    return rows.loc[rows["bytes"] >= _LARGE_BYTES, "value"]
+
+
+def page_size(variant: str) -> int:
+    return int(variant.rpartition("_")[2])
 
 
 class Efficiencies(NamedTuple):
-    """The heuristics' efficiencies in one suite, on layouts that were all tuned on, or none."""
+    """The efficiencies in one suite, on layouts that labkit was tuned on, or on the others."""
 
-    title: str
     suite: str
+    tuned: bool
     rows: pd.DataFrame
+
+    def variants(self) -> list[str]:
+        rules = [name for name in HEURISTICS if name in set(self.rows["variant"])]
+        return [*rules, *contestants_in(self.rows)]
+
+    def percents(self, variant: str) -> pd.Series:
+        return efficiency_percents(of_variant(self.rows, variant))
+
+
+def efficiency_percents(rows: pd.DataFrame) -> pd.Series:
+    """A rule counts as 100% at most. A contestant is another kernel, and may well be faster."""
+    percents = 100 * rows["value"]
+    return percents.where(~rows["variant"].isin(HEURISTICS), percents.clip(upper=100))
 
 
 def efficiencies(run: Run) -> Iterator[Efficiencies]:
     """The layouts that were not tuned on come first."""
     for tuned in (False, True):
         for suite in ("held_out", "splits"):
-            rows = run.rows("efficiency", suite=suite, variant=HEURISTICS)
-            if len(rows):
-                rows = rows[tuned_on(rows) == tuned]
-            if rows.empty:
-                continue
-            count = len(layouts_of(rows))
-            subject = layout_label(rows.iloc[0]) if count == 1 else f"{count} head layouts"
-            yield Efficiencies(f"{subject}, {'tuned on' if tuned else 'not tuned on'}", suite, rows)
+            rows = run.rows("efficiency", suite=suite)
+            if len(rows) and len(rows := rows[tuned_on(rows) == tuned]):
+                yield Efficiencies(suite, tuned, rows)

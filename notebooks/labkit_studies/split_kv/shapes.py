@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from types import SimpleNamespace
 
-from labkit.attention import MOST_CHANNELS, MOST_SPLITS
+from labkit.attention import MOST_SPLITS
 
 LAYOUT = ("heads", "kv_heads", "head_dim")
 SHAPE = (*LAYOUT, "context", "batch_size")
@@ -22,10 +22,8 @@ def parse_shape(text: str) -> dict[str, int]:
 
 
 def check_layout(shape: Mapping[str, int]) -> None:
-    if shape["heads"] % shape["kv_heads"] or shape["head_dim"] > MOST_CHANNELS:
-        raise ValueError(
-            f"{shape}: kv_heads must divide heads, and head_dim be at most {MOST_CHANNELS}"
-        )
+    if shape["heads"] % shape["kv_heads"]:
+        raise ValueError(f"{shape}: kv_heads must divide heads")
 
 
 def check_grids(p: SimpleNamespace) -> None:

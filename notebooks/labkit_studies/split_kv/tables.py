@@ -1,100 +1,223 @@
-"""The study's tables, one for each suite but `host`."""
+"""The study's tables. They sum the points up so as to fit a page; results.csv has every point."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any
 
 import pandas as pd
 
+from labkit.report import geomean, span_of
 from labkit.results import Run
 
-from .peers import CONTROLS, PEERS
-from .reading import method, parameters, setting, tuning_note
+from .reading import (
+    contestants_in,
+    efficiency_percents,
+    grid_rows,
+    kernels_in,
+    of_kernel,
+    of_variant,
+    over_fastest_rival,
+    page_size,
+    parameters,
+    tuned_on,
+    worst_error,
+)
 from .shapes import GRID, LAYOUT, SHAPE
+from .variants import CONTROLS, HEURISTICS, PEERS, with_case
+from .words import (
+    counted,
+    errors_note,
+    joined,
+    label,
+    layout_label,
+    method,
+    setting,
+    tuning_note,
+)
 
-_HEADERS = {
-    "heads": "Heads",
-    "kv_heads": "KV",
-    "head_dim": "Dim",
-    "context": "Context",
-    "batch_size": "Batch",
-    "query_len": "Queries",
-}
-
-
-class Column(NamedTuple):
-    variant: str
-    metric: str
-    scale: float = 1
-
-
-def _latencies(*variants: str) -> dict[str, Column]:
-    return {f"{name} (µs)": Column(name, "latency") for name in variants}
-
-
-_PEERS = {
-    **_latencies("labkit", *PEERS),
-    "Speed-up": Column("labkit", "speedup"),
-    "Lengths": Column("labkit_lengths", "speedup"),
-    "Roomy": Column("labkit_roomy", "speedup"),
-    "Spaced": Column("labkit", "speedup_spaced"),
-}
-_GRID = {
-    **_latencies("labkit"),
-    "GB/s": Column("labkit", "bandwidth"),
-    "Of peak (%)": Column("labkit", "peak_share", 100),
-    "Best peer": Column("labkit", "speedup"),
-    **{name: Column("labkit", f"speedup_over_{name}") for name in (*PEERS, *CONTROLS)},
-}
-_SPLITS = {
-    "Best (µs)": Column("best", "latency"),
-    "Best count": Column("best", "splits"),
-    "labkit": Column("labkit", "splits"),
-    "labkit (%)": Column("labkit", "efficiency", 100),
-    "FA3": Column("fa3_heuristic", "splits"),
-    "FA3 (%)": Column("fa3_heuristic", "efficiency", 100),
-    "FA2": Column("fa2_heuristic", "splits"),
-    "FA2 (%)": Column("fa2_heuristic", "efficiency", 100),
-    "One (%)": Column("one_split", "efficiency", 100),
-}
-_RAGGED = {
-    **_latencies("even", "labkit", "fa2_heuristic", "one_split"),
-    "Of even (%)": Column("labkit", "share_of_even", 100),
-}
-_EFFICIENCY = "Split counts, and each heuristic's speed as a share of the best count's"
+Line = dict[str, Any]  # of a table, by heading
+_ERROR = "Error is the largest relative error against float32."
+_SHARES = (
+    "and each rule's mean speed as a percentage of the best count's. A rule counts as 100% at most "
+    "at each point."
+)
 
 
 def tables(run: Run) -> Iterator[tuple[str, pd.DataFrame, str]]:
-    """Yield the name, the table and the caption of each suite that has rows."""
-    paged = {"Contiguous (µs)": Column("labkit", "latency")}
-    for size in parameters(run).page_sizes:
-        paged[f"Pages of {size}"] = Column(f"pages_{size}", "paging_cost")
-    any_layout, one_layout = method(run), setting(run)
-    suites = [  # with the columns that name a point, those of values, and the caption
-        ("peers", SHAPE, _PEERS, f"Speed-up over the best peer. {any_layout}"),
-        ("grid", GRID, _GRID, f"labkit's time, and its speed-up over each peer. {one_layout}"),
-        ("splits", GRID, _SPLITS, f"{_EFFICIENCY}. {one_layout}"),
-        ("held_out", (*LAYOUT, *GRID), _SPLITS, f"{_EFFICIENCY}. {any_layout}"),
-        ("ragged", GRID[:2], _RAGGED, f"One long row among short ones. {one_layout}"),
-        ("paged", GRID, paged, f"Time with pages over time without. {one_layout}"),
+    """Yield the name, the table and the caption of each table that has rows."""
+    each = [
+        ("peers", "peers", _peers),
+        ("grid", "grid", _grid),
+        ("rivals", "grid", _rivals),
+        ("splits", "splits", _splits),
+        ("held_out", "held_out", _held_out),
+        ("ragged", "ragged", _ragged),
+        ("paged", "paged", _paged),
     ]
-    for suite, keys, columns, caption in suites:
-        table = _table(run, suite, keys, columns)
-        if table is not None:
-            measured = run.results.query(f"suite == '{suite}' and status == 'ok'")
-            yield suite, table, f"{caption}. {tuning_note(measured)}."
+    for name, suite, make in each:
+        measured = run.rows("latency", suite=suite)
+        if measured.empty:
+            continue
+        lines, content = make(run)
+        if not lines:
+            continue
+        table = pd.DataFrame(lines).dropna(axis="columns", how="all")
+        if "Kernel" in table and set(table["Kernel"]) == {label("labkit")}:
+            table = table.drop(columns="Kernel")
+        how = method(run) if suite in ("peers", "held_out") else setting(run)
+        yield name, table, joined(content, how, tuning_note(measured), errors_note(run, suite))
 
 
-def _table(
-    run: Run, suite: str, keys: Sequence[str], columns: Mapping[str, Column]
-) -> pd.DataFrame | None:
-    """A column with no value at all is left out."""
-    filled = {}
-    for header, column in columns.items():
-        values = run.values(column.metric, keys, suite=suite, variant=column.variant)
-        if len(values):
-            filled[header] = values * column.scale
-    if not filled:
-        return None
-    return pd.concat(filled, axis=1, sort=False).rename_axis([_HEADERS[key] for key in keys])
+def _points(rows: pd.DataFrame, keys: Sequence[str]) -> list[dict[str, Any]]:
+    return rows[list(keys)].drop_duplicates().to_dict("records")  # type: ignore[return-value]
+
+
+def _peers(run: Run) -> tuple[list[Line], str]:
+    latencies = run.rows("latency", suite="peers")
+    lines = []
+    for kernel in kernels_in(latencies) or ["labkit"]:
+        for point in _points(latencies, SHAPE):
+            lines.append(_peers_line(run, kernel, point))
+    return lines, (
+        "Latency with one query token, and the speed-up over the best peer of each shape. A layout "
+        f"is query heads/KV heads×head dimension. {_ERROR}"
+    )
+
+
+def _peers_line(run: Run, kernel: str, point: Mapping[str, Any]) -> Line:
+    def value(variant: str, metric: str) -> float:
+        return run.value(metric, suite="peers", variant=variant, **point)
+
+    return {
+        "Kernel": label(kernel),
+        "Layout": layout_label(pd.Series(point)),
+        "Context": point["context"],
+        "Batch": point["batch_size"],
+        "Time (µs)": value(kernel, "latency"),
+        **{f"{label(peer)} (µs)": value(peer, "latency") for peer in PEERS},
+        "Speed-up": value(kernel, "speedup"),
+        "Error": value(kernel, "relative_error"),
+    }
+
+
+def _grid(run: Run) -> tuple[list[Line], str]:
+    latencies = grid_rows(run, "latency")
+    lengths = sorted(latencies["query_len"].unique())
+    lines = []
+    for kernel in kernels_in(latencies):
+        for point in _points(latencies, GRID[:2]):
+            where = {"suite": "grid", "variant": kernel, **point}
+            line = {"Kernel": label(kernel), "Context": point["context"]}
+            line["Batch"] = point["batch_size"]
+            for length in lengths:
+                time = run.value("latency", query_len=length, **where)
+                line[f"{counted(length, 'token')} (µs)"] = time
+            line["GB/s"] = run.value("bandwidth", query_len=lengths[0], **where)
+            line["Error"] = run.rows("relative_error", **where)["value"].max()
+            lines.append(line)
+    whose = "Latency" if contestants_in(latencies) else f"The latency of {label('labkit')}"
+    return lines, (
+        f"{whose} for each number of query tokens, and the bandwidth with "
+        f"{counted(lengths[0], 'token')}. {_ERROR}"
+    )
+
+
+def _rivals(run: Run) -> tuple[list[Line], str]:
+    speedups = {
+        "the fastest rival": over_fastest_rival(run),
+        "the best peer": grid_rows(run, "speedup"),
+        **{label(name): grid_rows(run, f"speedup_over_{name}") for name in (*PEERS, *CONTROLS)},
+        label("labkit"): grid_rows(run, "speedup_over_labkit"),
+    }
+    latencies = grid_rows(run, "latency")
+    lines = []
+    for kernel in kernels_in(latencies):
+        for rival, rows in speedups.items():
+            if len(own := of_variant(rows, kernel)):
+                line: Line = {"Kernel": label(kernel), "Over": rival}
+                for length in sorted(latencies["query_len"].unique()):
+                    ratios = own.loc[own["query_len"] == length, "value"]
+                    line[counted(length, "token")] = geomean(ratios)
+                lines.append(line)
+    whose = "Speed-up" if contestants_in(latencies) else f"The speed-up of {label('labkit')}"
+    return lines, (
+        f"{whose} over each rival for each number of query tokens, as a geometric mean over "
+        "contexts and batches. A peer applies the causal mask. An unmasked rival computes "
+        "something else, and shows what the mask costs SDPA. The fastest rival is of either kind."
+    )
+
+
+def _splits(run: Run) -> tuple[list[Line], str]:
+    lines = []
+    for point in _points(run.rows("latency", suite="splits"), GRID[:2]):
+        line = {"Context": point["context"], "Batch": point["batch_size"]}
+        lines.append(line | _sweep_cells(run, "splits", point))
+    return lines, f"The best number of splits over the query lengths, {_SHARES}"
+
+
+def _held_out(run: Run) -> tuple[list[Line], str]:
+    lines = []
+    for point in _points(run.rows("latency", suite="held_out"), LAYOUT):
+        tuned = tuned_on(pd.DataFrame([point])).all()
+        line = {"Layout": layout_label(pd.Series(point)), "Tuned on": "yes" if tuned else "no"}
+        lines.append(line | _sweep_cells(run, "held_out", point))
+    return lines, (
+        f"The best number of splits over contexts, batches and query lengths, {_SHARES} "
+        "A layout is query heads/KV heads×head dimension."
+    )
+
+
+def _sweep_cells(run: Run, suite: str, point: Mapping[str, Any]) -> Line:
+    """The best counts and the mean efficiencies, over the points that agree with `point`."""
+    counts = run.rows("splits", suite=suite, variant="best", **point)["value"].astype(int)
+    line: Line = {"Best count": span_of(counts) if len(counts) else None}
+    rows = run.rows("efficiency", suite=suite, **point)
+    for name in (*HEURISTICS, *contestants_in(run.rows("efficiency", suite=suite))):
+        line[f"{label(name)} (%)"] = efficiency_percents(of_variant(rows, name)).mean()
+    return line
+
+
+def _ragged(run: Run) -> tuple[list[Line], str]:
+    latencies = run.rows("latency", suite="ragged")
+    lines = []
+    for name in (*HEURISTICS, *contestants_in(latencies)):
+        for row in of_variant(latencies, name).itertuples():
+            where = {"suite": "ragged", "context": row.context, "batch_size": row.batch_size}
+            line = {
+                "Kernel": label(name),
+                "Long row": row.context,
+                "Ragged (µs)": row.value,
+                "Even (µs)": run.value("latency", variant=with_case(name, "even"), **where),
+                "Error": run.value("relative_error", variant=name, **where),
+            }
+            lines.append(line)
+    others = counted(int(latencies["batch_size"].iloc[0]) - 1, "row")
+    return lines, (
+        f"Latency with one query token, for one long row beside {others} of "
+        f"{parameters(run).short_context:,} tokens, and for an even batch with the same bytes. The "
+        f"rules give labkit's kernel one count for all rows. {_ERROR}"
+    )
+
+
+def _paged(run: Run) -> tuple[list[Line], str]:
+    costs = run.rows("paging_cost", suite="paged")
+    lines = []
+    for kernel in kernels_in(costs):
+        for variant, own in of_kernel(costs, kernel).groupby("variant", sort=False):
+            where = {"suite": "paged", "variant": variant}
+            line = {
+                "Kernel": label(kernel),
+                "Page size": page_size(str(variant)),
+                "Time (µs)": geomean(run.rows("latency", **where)["value"]),
+                "Cost": geomean(own["value"]),
+                "Least": own["value"].min(),
+                "Most": own["value"].max(),
+                "Error": worst_error(run, kernel, **where),
+            }
+            lines.append(line)
+    whose = "a kernel" if contestants_in(costs) else label("labkit")
+    return lines, (
+        f"The cost of pages, which is the time that {whose} takes with them over its time with a "
+        f"contiguous cache. Time and cost are geometric means over the grid. {_ERROR}"
+    )

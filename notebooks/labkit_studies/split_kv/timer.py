@@ -1,21 +1,26 @@
-"""Make a point's inputs, check the variants on them, time them, and turn the times into rows.
+"""Make a point's inputs, time the variants on them, and turn the times into rows.
 
 A variant is a list of calls, one for each copy of the inputs.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from labkit.bench import Timing, WrongResult, failure_row, time_variants
+from labkit.bench import Timing, Work, ratio_row, time_variants
 from labkit.bench.decode_workload import DecodeWorkload
 from labkit.results import Row
 
-Calls = Sequence[Callable[[], Any]]
+from .variants import counterpart, is_contestant
+
+Calls = Sequence[Work]
+
+
+class EagerCalls(list[Work]):
+    """Calls that no CUDA graph can hold, because they wait for the GPU."""
 
 
 @dataclass(frozen=True)
@@ -37,10 +42,20 @@ class Timer:
         layout = (heads, kv_heads, head_dim)
         return DecodeWorkload(layout, lengths, query_len, self.dtype, self.device)
 
-    def time(self, work: DecodeWorkload, variants: Mapping[str, Calls]) -> dict[str, Timing]:
-        """The variants' times, interleaved. On a GPU they are device times with a cold L2."""
+    def time(
+        self, work: DecodeWorkload, variants: Mapping[str, Calls], before: Work | None = None
+    ) -> dict[str, Timing]:
+        """The variants' times, interleaved. On a GPU they are device times with a cold L2.
+
+        `before` runs before every call, and is included in its time.
+        """
+        eager = [name for name, each in variants.items() if isinstance(each, EagerCalls)]
         calls = {name: work.sample(each) for name, each in variants.items()}
-        return time_variants(calls, self.device, cache=work.cache_state, samples=self.samples)
+        if before:
+            calls = {name: [_after(before, call) for call in each] for name, each in calls.items()}
+        return time_variants(
+            calls, self.device, cache=work.cache_state, eager=eager, samples=self.samples
+        )
 
     def time_on_host(
         self, work: DecodeWorkload, variants: Mapping[str, Calls]
@@ -50,32 +65,31 @@ class Timer:
         return time_variants(calls, self.device, clock="wall", samples=self.samples)
 
     def speed_rows(self, work: DecodeWorkload, times: Mapping[str, Timing]) -> Iterator[Row]:
-        """Each variant's latency, bandwidth and share of the peak, and the bytes of a call."""
+        """Each variant's latency, bandwidth and share of the peak, and the bytes of a call.
+
+        A contestant also gets its speed-up over labkit on the same arguments.
+        """
         gigabytes = work.bytes / 1e9
         for name, timing in times.items():
             yield timing.row(name, "latency")
             yield timing.rate_row(name, "bandwidth", gigabytes, "GB/s")
             if self.peak_gb_s:
                 yield timing.rate_row(name, "peak_share", gigabytes / self.peak_gb_s, "fraction")
+            if is_contestant(name) and counterpart(name) in times:
+                yield ratio_row(name, "speedup_over_labkit", times[counterpart(name)], timing)
         yield Row("labkit", "bytes", work.bytes, "B", label="ESTIMATED")
         if not self.peak_gb_s:
             yield Row("labkit", "peak_share", status="unsupported", note="give peak_gb_s")
+
+
+def _after(first: Work, call: Work) -> Work:
+    return lambda: (first(), call())
 
 
 def time_briefly(work: DecodeWorkload, variants: Mapping[str, Calls]) -> dict[str, Timing]:
     """Six samples of a quarter of the usual length: enough to choose among many candidates."""
     calls = {name: work.sample(each, 0.25) for name, each in variants.items()}
     return time_variants(calls, work.device, cache=work.cache_state, samples=6)
-
-
-def drop_wrong(work: DecodeWorkload, variants: dict[str, Calls]) -> Iterator[Row]:
-    """Yield each variant's error against float32, and remove those that are wrong."""
-    for name, calls in list(variants.items()):
-        try:
-            yield Row(name, "relative_error", work.check(calls[0]()), "fraction")
-        except WrongResult as fault:
-            yield failure_row(name, "latency", fault)
-            del variants[name]
 
 
 def sm_count(work: DecodeWorkload) -> int:

@@ -1,0 +1,50 @@
+"""The numbers that a paper can quote as macros."""
+
+from __future__ import annotations
+
+from labkit.report import geomean
+from labkit.results import Run
+
+from .reading import (
+    contestants_in,
+    efficiencies,
+    grid_rows,
+    large_calls_gb_s,
+    layouts_of,
+    one_token,
+    worst_error,
+)
+
+
+def headline_numbers(run: Run) -> dict[str, float]:
+    """A contestant has each of labkit's numbers too, such as `grid_speedup_of_mine`."""
+    numbers: dict[str, float] = {}
+    held_out = next((x for x in efficiencies(run) if x.suite == "held_out" and not x.tuned), None)
+    if held_out:
+        numbers["held_out_layouts"] = len(layouts_of(held_out.rows))
+        for rule in ("labkit", "fa3_heuristic"):
+            numbers[f"held_out_{rule}_percent"] = held_out.percents(rule).mean()
+            numbers[f"held_out_{rule}_worst_percent"] = held_out.percents(rule).min()
+    numbers |= _of_kernel(run, "labkit")
+
+    for name in contestants_in(run.rows("relative_error")):
+        own = _of_kernel(run, name) | {"error": worst_error(run, name)}
+        if held_out:
+            own["held_out_percent"] = held_out.percents(name).mean()
+            own["held_out_worst_percent"] = held_out.percents(name).min()
+        over_labkit = run.rows("speedup_over_labkit", suite="peers", variant=name)
+        own["speedup_over_labkit"] = geomean(over_labkit["value"])
+        numbers |= {f"{key}_of_{name}": value for key, value in own.items()}
+    return numbers
+
+
+def _of_kernel(run: Run, kernel: str) -> dict[str, float]:
+    """What the run lacks is NaN, and so gets no macro."""
+    on_grid = one_token(grid_rows(run, "speedup", variant=kernel))
+    numbers = {"grid_speedup": geomean(on_grid["value"])}
+    for metric in ("speedup", "speedup_spaced"):
+        numbers[metric] = geomean(run.rows(metric, suite="peers", variant=kernel)["value"])
+    gb_s = large_calls_gb_s(run, kernel)
+    numbers["least_tb_per_second"] = gb_s.min() / 1e3
+    numbers["most_tb_per_second"] = gb_s.max() / 1e3
+    return numbers
