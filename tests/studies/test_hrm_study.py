@@ -83,4 +83,4 @@ def test_counters_of_one_cycle_give_bytes_per_level_call(monkeypatch):
 def test_the_probes_alone_are_drawn(tmp_path):
     run = in_fork("hrm_tiering", tmp_path, suites="probes")
     assert [path.stem for path in run.folder.glob("*.png")] == ["memory_analysis"]
-    assert "DRAM probe" in (run.folder / "findings.md").read_text()
+    assert "From DRAM, a dependent load takes" in (run.folder / "findings.md").read_text()

@@ -1,13 +1,17 @@
 """The recorded H100 run: it opens whole, and its numbers follow from its rows."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from support import CPU, PAPER, ROOT, pretend_h100_cache, random_batch, random_model
 
+from labkit.report import PaperStyle, styled
 from labkit.results import read_run
+from labkit_studies.hrm_tiering import figures, findings
 from labkit_studies.hrm_tiering import hit_rate as hrm_hit_rate
+from labkit_studies.hrm_tiering.results import Results
 from labkit_studies.hrm_tiering.variants import build_variant
 
 FOLDER = ROOT / "figures" / "h100" / "hrm_tiering"
@@ -21,6 +25,18 @@ def run():
 def values(run, metric, variant):
     rows = run.results.query(f"metric == {metric!r} and variant == {variant!r}")
     return rows.set_index(["batch_size", "seq_len"])["value"]
+
+
+def answer(run):
+    return next(findings.sentences(Results(run)))
+
+
+def scaled(run, metric, factor):
+    """The run, as if `tiered` had other values of one metric."""
+    rows = run.results.copy()
+    changed = (rows["metric"] == metric) & (rows["variant"] == "tiered")
+    rows.loc[changed, ["value", "low", "high"]] *= factor
+    return replace(run, results=rows)
 
 
 def test_every_latency_is_the_median_of_its_stored_samples(run):
@@ -56,9 +72,67 @@ def test_the_shapes_are_said_to_be_those_that_were_tuned_on(run):
     assert "held_out_speedup" not in numbers
     for name in ("summary.md", "latency.md"):
         assert "tuned on 6 of the 6 shapes" in (FOLDER / name).read_text()
-    assert "on shapes that were tuned on" in (FOLDER / "findings.md").read_text()
+    assert "On the 6 shapes that labkit's tiles were tuned on" in answer(run)
 
 
 def test_the_lead_shrinks_with_length(run):
     by_length = np.exp(np.log(values(run, "speedup", "tiered")).groupby("seq_len").mean())
     assert by_length[128] < by_length[64]
+
+
+@pytest.mark.parametrize(
+    ("metric", "factor", "verdict"),
+    [
+        ("lever_gain", 1, "makes no measurable difference"),
+        ("lever_gain", 1.2, "speeds the step up at every shape"),
+        ("lever_gain", 0.8, "slows the step down at every shape"),
+        ("hints_set", 0, "cannot tell"),
+    ],
+)
+def test_the_answer_follows_the_rows_and_names_the_peer(run, metric, factor, verdict):
+    text = answer(scaled(run, metric, factor))
+    assert verdict in text.partition(". ")[0]
+    assert "1.71× as fast as the strongest baseline, torch.compile" in text
+
+
+@pytest.mark.parametrize(("sign", "word"), [(1, "less"), (-1, "more")])
+def test_memory_is_said_to_be_less_or_more(run, sign, word):
+    text = findings.peak_memory(Results(scaled(run, "memory_saved", sign)))
+    assert f"needs 0.172 to 11.5 MiB {word} memory at every shape" in text
+
+
+def test_the_comparison_has_the_steps_and_then_the_speedup_of_each_level(run):
+    figure, _ = figures.benchmark_comparison(Results(run))
+    steps, levels = ({line.get_label(): line.get_ydata() for line in x.lines} for x in figure.axes)
+    assert list(steps["tiered model"]) == pytest.approx(list(values(run, "latency", "tiered")))
+    for level in "lh":
+        peer, ours = (values(run, f"{level}_latency", name) for name in ("compiled", "tiered"))
+        assert list(levels[f"{level.upper()}-level call"]) == pytest.approx(list(peer / ours))
+
+
+def test_a_style_renames_a_rung_and_no_gain_is_shown_over_one_that_it_drops(run):
+    with styled(PaperStyle(rename={"tiered model": "Ours"}, drop=("fused",))):
+        figure, caption = figures.ablation(Results(run))
+    first = figure.axes[0]
+    names = [tick.get_text() for tick in first.get_yticklabels()]
+    assert names[3:6] == ["torch.compile", "dependent launch", "Ours"]
+    assert {"658 (2.56×)", "299"} <= {text.get_text() for text in first.texts}
+    assert "Ours adds the hints" in caption
+
+
+def test_the_labels_of_wide_intervals_stay_inside_their_panel(run):
+    rows = run.results.query("batch_size == 1 and seq_len == 64")
+    noisy = rows.assign(low=rows["value"] / 4, high=rows["value"] * 4)
+    noisy = noisy.query("variant in ['compiled', 'tiered']")
+    figure, _ = figures.ablation(Results(replace(run, results=noisy)))
+    figure.draw_without_rendering()
+    (panel,) = figure.axes
+    assert len(panel.texts) == 2
+    for text in panel.texts:
+        assert panel.bbox.count_contains(text.get_window_extent().corners()) == 4
+
+
+def test_a_speedup_whose_intervals_include_one_is_no_difference(run):
+    noisy = replace(run, results=run.results.assign(low=run.results["value"] / 4))
+    assert "do not show to be a difference" in findings.speedup(Results(noisy))
+    assert "difference" not in findings.speedup(Results(run))

@@ -1,33 +1,44 @@
-"""The sentences and the headline numbers of `hrm_tiering`."""
+"""The sentences and the headline numbers of `hrm_tiering`.
+
+A function returns no text where the run lacks its rows. The figures' captions quote some of them.
+"""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
 
-import numpy as np
 import pandas as pd
 
-from labkit.report import RESOLUTION, geomean, point_labels, significant, span_of, tally
+from labkit.report import RESOLUTION, geomean, point_labels, significant, span_of
+from labkit.report.prose import listed, paragraph
 
 from .results import MIB, POINT, POINT_LABEL, Results
 from .variants import LADDER
+from .words import LEVERS, label, phrase
 
 
 def sentences(results: Results) -> Iterator[str]:
-    """Yield each finding for which the run has the rows, the most important first."""
-    yield f"{results.model}."
-    if results.has("speedup", variant="tiered"):
-        yield from _speedups(results)
-        yield from _in_use(results)
-    for section in (_levers, _tiering, _memory, _levels, _residency, _probes):
-        yield from section(results)
+    """Yield each finding for which the run has the rows. The first is the study's answer."""
+    paragraphs = [
+        paragraph(worth_of_hints(results), speedup(results), source_of_gain(results)),
+        paragraph(residency(results), _bound(results)),
+        paragraph(_by_length(results), _wall_clock(results), _sustained_load(results)),
+        _by_shape(results),
+        paragraph(*_levers(results)),
+        paragraph(level_speedups(results), *_stages(results)),
+        paragraph(*_hit_rates(results)),
+        peak_memory(results),
+        probes(results),
+        results.setting,
+    ]
+    return filter(None, paragraphs)
 
 
 def numbers(results: Results) -> dict[str, float]:
     """The numbers that a paper can cite as macros."""
     found = {}
-    speedups = results.rows("speedup", ["tiered"]).dropna(subset="value")
+    speedups = results.speedups()
     if len(speedups):
         tuned = results.tuned_on(speedups)
         if not tuned.all():
@@ -45,144 +56,243 @@ def numbers(results: Results) -> dict[str, float]:
     return found
 
 
-def _verdict(ratios: pd.DataFrame) -> str:
-    """How some ratios compare with 1."""
-    over = f"geometric mean of {len(ratios)} points" if len(ratios) > 1 else "one point"
-    return f"{geomean(ratios['value']):.3f}× ({over}: {tally(ratios)})"
-
-
-def _speedups(results: Results) -> Iterator[str]:
-    """The shapes that were not tuned on come first."""
-    speedups = results.rows("speedup", ["tiered"]).dropna(subset="value")
-    for tuned, part in speedups.groupby(results.tuned_on(speedups)):
-        where = "on shapes that were tuned on" if tuned else "on shapes that were not tuned on"
-        pairs = zip(part["value"], point_labels(part, POINT), strict=True)
-        each = ", ".join(f"{speedup:.2f}× at {point}" for speedup, point in pairs)
-        over_peer = part["note"].iloc[0]
-        yield f"Speed of tiered {over_peer}, {where}: {_verdict(part)}. By {POINT_LABEL}: {each}."
-    grid = speedups.pivot(index="batch_size", columns="seq_len", values="value").dropna()
-    if len(grid) and len(grid.columns) > 1:
-        each = ", ".join(f"{geomean(grid[length]):.2f}× at {length}" for length in grid)
-        yield f"By length, the geometric mean is {each}. This run has no longer sequence."
-
-
-def _ratios(results: Results, metric: str, top: str, bottom: str) -> pd.Series:
-    """One variant's values over another's, at the points that have both."""
-    return (results.values(metric, top) / results.values(metric, bottom)).dropna()
-
-
-def _in_use(results: Results) -> Iterator[str]:
-    """What a caller, or a sustained load, sees of the speed-up."""
-    wall = _ratios(results, "wall_latency", results.peer, "tiered")
-    if len(wall):
-        yield f"By the wall clock, as a caller sees it, the ratio is {span_of(wall, unit='×')}."
-    clocks = _ratios(results, "sm_clock", "tiered", results.peer)
-    slowed = clocks[clocks < 1 / RESOLUTION]
-    if len(slowed):
-        power = results.values("power", "tiered").reindex(slowed.index)
-        yield (
-            f"Under sustained load, the GPU clocks tiered {span_of(1 - slowed, 100, '%')} lower "
-            f"than {results.peer} at {len(slowed)} of {len(clocks)} points, where it draws "
-            f"{span_of(power, unit=' W')}. The latencies come from short bursts, so a sustained "
-            "ratio would be lower there."
+def worth_of_hints(results: Results) -> str:
+    """What the tiering itself gains, at the shapes where it is in force."""
+    hints = results.values("hints_set", "tiered")
+    gains = _gains(results, "tiered", over="dependent_launch")
+    hinted = gains[gains.index.isin(hints.index[hints == 1])]
+    if len(hinted):
+        return (
+            f"{LEVERS['tiered']} {_effect(hinted)}. The hints are worth "
+            f"{geomean(hinted['value']):.3f}×, and are set at {len(hinted)} of "
+            f"{_shapes(len(gains))}: those where the L level fits in L2."
         )
+    if len(hints) and not hints.any():
+        return "This run cannot tell what keeping the L level in L2 is worth, as no hint was set."
+    return (
+        "This run cannot tell what keeping the L level in L2 is worth. That takes the latency "
+        "with and without the hints, on a Hopper GPU, at a shape where the L level fits in L2."
+    )
+
+
+def speedup(results: Results) -> str:
+    """The tiered model against the peer. The shapes that were not tuned on come first."""
+    speedups = results.speedups()
+    found = []
+    for tuned, part in speedups.groupby(results.tuned_on(speedups)):
+        which = "were tuned on" if tuned else "were not tuned on"
+        text = (
+            f"On {_shapes(len(part))} that labkit's tiles {which}, {phrase('tiered')} is "
+            f"{significant(geomean(part['value']))}× as fast as the strongest baseline, "
+            f"{phrase(results.peer)}"
+        )
+        if len(part) > 1:
+            text += f" (geometric mean; {span_of(part['value'], unit='×')} by shape)"
+        if not ((part["low"] > RESOLUTION) | (part["high"] < 1 / RESOLUTION)).any():
+            text += ", which the samples do not show to be a difference"
+        found.append(f"{text}.")
+    if found and not results.on_gpu:
+        found.append("On this device it has no kernels of its own, and runs torch's.")
+    return paragraph(*found)
+
+
+def source_of_gain(results: Results) -> str:
+    """The two levers between the compiler and the hints."""
+    fused = _gains(results, "fused", over="compiled")["value"]
+    launch = _gains(results, "dependent_launch", over="fused")["value"]
+    if fused.empty or launch.empty:
+        return ""
+    return (
+        f"Fusing kernels gives {geomean(fused):.2f}× over the compiler, and overlapping their "
+        f"launches gives another {geomean(launch):.2f}×."
+    )
+
+
+def residency(results: Results) -> str:
+    """Whether L's weights stay in L2, at the first point, which also has the two controls."""
+    counted = results.rows("dram_over_weights_l", list(LADDER)).query("label == 'MEASURED'")
+    first = counted.merge(counted[POINT].head(1)).set_index("variant")
+    if "tiered" not in first.index:
+        return ""
+    shares = first["value"].reindex(LADDER).dropna()
+    ours = shares.pop("tiered")
+    verdict = "does not stay" if ours > 0.5 else "mostly stays"
+    text = (
+        f"The L level {verdict} in L2 from one call to the next. At {POINT_LABEL} "
+        f"{point_labels(first, POINT)[0]}, an L-level call of {phrase('tiered')} reads "
+        f"{ours:.0%} of its weights' size from DRAM"
+    )
+    if others := [f"{share:.0%} for {phrase(name)}" for name, share in shares.items()]:
+        text += f", against {listed(others)}"
+    return f"{text}."
+
+
+def level_speedups(results: Results) -> str:
+    """Tiering would favour the L level, and any other lever favours neither."""
+    of_L = results.ratios("l_latency", results.peer, "tiered")
+    of_H = results.ratios("h_latency", results.peer, "tiered")
+    if results.peer == "tiered" or of_L.empty or of_H.empty:
+        return ""
+    return (
+        f"Against {phrase(results.peer)}, the L level of {phrase('tiered')} is "
+        f"{geomean(of_L):.2f}× as fast, and its H level {geomean(of_H):.2f}×. A gain from the "
+        "tiers would favour the L level."
+    )
+
+
+def peak_memory(results: Results) -> str:
+    saved = results.values("memory_saved", "tiered")
+    if saved.empty:
+        return ""
+    changes = []
+    for word, amounts in (("less", saved[saved > 0]), ("more", -saved[saved < 0])):
+        if len(amounts):
+            where = _where(len(amounts), len(saved))
+            changes.append(f"{span_of(amounts, 1 / MIB, ' MiB')} {word} memory {where}")
+    need = listed(changes) if changes else "the same memory"
+    return f"At its peak, {phrase('tiered')} needs {need}, compared with {phrase(results.peer)}."
+
+
+def probes(results: Results) -> str:
+    found = []
+    for tier, size in results.run.values("working_set", "variant").items():
+        latency = results.run.value("load_latency", variant=tier)
+        bandwidth = results.run.value("bandwidth", variant=tier)
+        found.append(
+            f"From {label(tier)}, a dependent load takes {significant(latency)} ns and a "
+            f"streaming read reaches {significant(bandwidth)} GB/s, over a working set of "
+            f"{significant(size / MIB)} MiB."
+        )
+    return paragraph(*found)
+
+
+def _bound(results: Results) -> str:
+    bound = results.ratios("latency", "dependent_launch", "l2_bound")
+    if bound.empty:
+        return ""
+    return (
+        f"With every weight in L2, the step runs {span_of(bound, unit='×')} as fast as it does "
+        "without hints. That bounds what any residency scheme, reserving L2 included, could buy."
+    )
+
+
+def _by_length(results: Results) -> str:
+    speedups = results.speedups()
+    grid = speedups.pivot(index="batch_size", columns="seq_len", values="value").dropna()
+    if grid.empty or len(grid.columns) == 1:
+        return ""
+    each = [f"{geomean(grid[length]):.2f}× at length {length}" for length in grid]
+    return f"The mean speed-up is {listed(each)}, and this run has no longer sequence."
+
+
+def _wall_clock(results: Results) -> str:
+    wall = results.ratios("wall_latency", results.peer, "tiered")
+    if results.peer == "tiered" or wall.empty:
+        return ""
+    return (
+        f"A caller sees a speed-up of {span_of(wall, unit='×')} by the wall clock, which also "
+        "counts the checks and the copies around a step."
+    )
+
+
+def _sustained_load(results: Results) -> str:
+    clocks = results.ratios("sm_clock", "tiered", results.peer)
+    slowed = clocks[clocks < 1 / RESOLUTION]
+    if slowed.empty:
+        return ""
+    power = results.values("power", "tiered").reindex(slowed.index)
+    return (
+        f"Under sustained load, {phrase('tiered')} draws {span_of(power, unit=' W')} "
+        f"{_where(len(slowed), len(clocks))}, and the GPU runs it at a clock that is "
+        f"{span_of(1 - slowed, 100, '%')} below the baseline's. The latencies come from short "
+        "bursts, so a sustained speed-up would be lower there."
+    )
+
+
+def _by_shape(results: Results) -> str:
+    speedups = results.speedups()
+    if speedups.empty:
+        return ""
+    pairs = zip(speedups["value"], point_labels(speedups, POINT), strict=True)
+    each = [f"{ratio:.2f}× at {point}" for ratio, point in pairs]
+    return (
+        f"Changing from {phrase(results.peer)} to {phrase('tiered')} {_effect(speedups)}. "
+        f"By {POINT_LABEL}, the speed-up is {listed(each)}."
+    )
 
 
 def _levers(results: Results) -> Iterator[str]:
+    found = []
     for before, name in itertools.pairwise(LADDER):
-        gains = results.run.rows("lever_gain", variant=name, note=f"over {before}")
-        if len(gains):
-            yield f"Lever {name} ({LADDER[name]}), over {before}: {_verdict(gains)}."
+        if len(gains := _gains(results, name, over=before)):
+            mean = significant(geomean(gains["value"]))
+            found.append(f"{LEVERS[name]} {_effect(gains)} ({mean}×).")
+    if found:
+        yield "Each lever is set against the rung before it, by the geometric mean over the shapes."
+    yield from found
 
 
-def _tiering(results: Results) -> Iterator[str]:
-    """What the residency hints gain, and what any residency scheme could."""
-    hinted = results.values("hints_set", "tiered") == 1
-    gains = _ratios(results, "latency", "dependent_launch", "tiered")
-    hinted_gains = gains[hinted.reindex(gains.index, fill_value=False)]
-    if len(hinted_gains):
-        gain = geomean(hinted_gains)
-        text = (
-            f"The tiering itself, that is the residency hints, is worth {gain:.3f}× "
-            f"(from {hinted_gains.min():.3f} to {hinted_gains.max():.3f}) at the "
-            f"{len(hinted_gains)} of {len(gains)} points where hints are set"
-        )
-        speedups = _ratios(results, "latency", results.peer, "tiered")
-        speedups = speedups.reindex(hinted_gains.index).dropna()
-        if len(speedups) and (total := geomean(speedups)) > RESOLUTION:
-            share = "none"
-            if gain > RESOLUTION:
-                share = f"{100 * np.log(gain) / np.log(total):.0f}%, on a log scale,"
-            text += f": {share} of the {total:.2f}× gain over {results.peer} there"
-        yield text + "."
-    else:
-        yield (
-            "The tiering itself is not isolated in this run. That takes the variants "
-            "dependent_launch and tiered, on a Hopper GPU, at a point where L fits L2."
-        )
-        if len(hinted) and not hinted.any():
-            yield "No residency hint was set, so none of any difference is due to the tiers."
-    bound = _ratios(results, "latency", "dependent_launch", "l2_bound")
-    if len(bound):
-        yield (
-            f"With every weight in L2, the step without hints runs {span_of(bound, unit='×')} as "
-            "fast. That bounds what any residency scheme, reserving L2 included, could buy."
-        )
-
-
-def _memory(results: Results) -> Iterator[str]:
-    saved = results.values("memory_saved", "tiered")
-    if len(saved):
-        higher = f"higher at {(saved < 0).sum()} points" if (saved < 0).any() else "nowhere higher"
-        change = span_of(-saved, 1 / MIB, " MiB")
-        yield f"Peak memory of tiered, less that of {results.peer}: {change}; it is {higher}."
-
-
-def _levels(results: Results) -> Iterator[str]:
-    """Each compared variant's hit rates, and how its time divides among the stages."""
+def _stages(results: Results) -> Iterator[str]:
+    """How each compared variant's time divides among the stages."""
     for name in results.pair:
-        rows = results.rows("sram_hit_rate_l", [name])
-        if len(rows):
-            parts = []
-            for level in "lh":
-                hits = span_of(results.values(f"sram_hit_rate_{level}", name), 100, "%")
-                misses = span_of(results.values(f"dram_read_{level}", name), 1 / MIB, " MiB")
-                parts.append(f"{hits} for {level.upper()}, missing {misses} a call")
-            why = "".join(f": {note}" for note in rows["note"].unique() if note)
-            yield f"SRAM hit rate of {name} ({rows['label'].iloc[0]}{why}): {'; '.join(parts)}."
         if results.has("compute_share", variant=name):
             share = span_of(results.values("compute_share", name), 100, "%")
             to_L = span_of(results.values("h_to_l_transfer", name))
             to_H = span_of(results.values("l_to_h_transfer", name))
             yield (
-                f"In {name}, the levels take {share} of the time. An H-to-L transfer takes "
-                f"{to_L} µs and an L-to-H one {to_H} µs, timed alone."
+                f"For {phrase(name)}, the two levels take {share} of the time, and handing over "
+                f"a state takes {to_L} µs from H to L and {to_H} µs from L to H, timed alone."
             )
 
 
-def _residency(results: Results) -> Iterator[str]:
-    """Whether L's weights stay in L2, at the first point, which also has the two controls."""
-    counted = results.rows("dram_over_weights_l", list(LADDER)).query("label == 'MEASURED'")
-    if not len(counted):
-        return
-    first = counted.merge(counted[POINT].head(1)).set_index("variant")
-    shares = first["value"].reindex(LADDER).dropna()
-    each = ", ".join(f"{100 * share:.0f}% in {name}" for name, share in shares.items())
-    text = (
-        "A kernel that re-reads its operands from L2 has a higher hit rate at the same misses, so "
-        f"residency shows in the bytes. At {point_labels(first, POINT)[0]}, what an L call takes "
-        f"from DRAM, as a share of its weights, is {each}."
-    )
-    if shares.get("tiered", 0) > 0.5:
-        text += " So in tiered, L does not stay in L2 from one call to the next."
-    yield text
-
-
-def _probes(results: Results) -> Iterator[str]:
-    for tier, size in results.run.values("working_set", "variant").items():
-        latency = results.run.value("load_latency", variant=tier)
-        bandwidth = results.run.value("bandwidth", variant=tier)
-        yield (
-            f"{tier.upper()} probe, over {significant(size / MIB)} MiB: "
-            f"{significant(latency)} ns a dependent load, and {significant(bandwidth)} GB/s."
+def _hit_rates(results: Results) -> Iterator[str]:
+    rows = results.rows("sram_hit_rate_l").dropna(subset="value")
+    for name in rows["variant"].unique():
+        L_hits, H_hits = (
+            span_of(results.values(f"sram_hit_rate_{level}", name), 100, "%") for level in "lh"
         )
+        L_read, H_read = (
+            span_of(results.values(f"dram_read_{level}", name), 1 / MIB, " MiB") for level in "lh"
+        )
+        yield (
+            f"For {phrase(name)}, an L-level call finds {L_hits} of its reads in L2 and takes "
+            f"{L_read} from DRAM, while an H-level call finds {H_hits} and takes {H_read}."
+        )
+    if (rows["label"] == "SIMULATED").any():
+        reasons = "".join(f" ({note})" for note in rows["note"].unique() if note)
+        yield f"These figures are simulated, since the counters could not be read{reasons}."
+    elif len(rows):
+        yield (
+            "These figures are from hardware counters. A kernel that re-reads its operands has a "
+            "higher hit rate at the same misses, so residency shows in the bytes."
+        )
+
+
+def _gains(results: Results, name: str, over: str) -> pd.DataFrame:
+    """The rows of a rung's speed over another's, by point."""
+    rows = results.rows("lever_gain", [name]).dropna(subset="value")
+    return rows[rows["note"] == f"over {over}"].set_index(POINT)
+
+
+def _effect(ratios: pd.DataFrame) -> str:
+    """What a change does to the step. A ratio counts if all its interval is beyond `RESOLUTION`."""
+    if ratios["low"].isna().any():
+        return "has an effect that there are too few samples to judge"
+    faster = (ratios["low"] > RESOLUTION).sum()
+    slower = (ratios["high"] < 1 / RESOLUTION).sum()
+    effects = []
+    if faster:
+        effects.append(f"speeds the step up {_where(faster, len(ratios))}")
+    if slower:
+        effects.append(f"slows the step down {_where(slower, len(ratios))}")
+    return listed(effects) if effects else "makes no measurable difference to the step's time"
+
+
+def _where(count: int, total: int) -> str:
+    if total == 1:
+        return "at the one shape"
+    return "at every shape" if count == total else f"at {count} of {total} shapes"
+
+
+def _shapes(count: int) -> str:
+    return "the one shape" if count == 1 else f"the {count} shapes"

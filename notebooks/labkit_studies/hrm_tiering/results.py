@@ -31,18 +31,20 @@ class Results:
         valued = run.results.query("status == 'ok'")
         self.peer = strongest_baseline(set(valued["variant"])) or "tiered"
         self.pair = list(dict.fromkeys([self.peer, "tiered"]))
-        on_gpu = parameters["device"].startswith("cuda")
-        self._is_tuned_model = on_gpu and _TUNED_MODEL.items() <= parameters.items()
+        self.on_gpu = parameters["device"].startswith("cuda")
+        self._is_tuned_model = self.on_gpu and _TUNED_MODEL.items() <= parameters.items()
 
-        self.model = (
-            "Hidden size {hidden_size}, {H_layers}+{L_layers} layers, {H_cycles}×{L_cycles} "
-            "cycles, bfloat16, warm caches"
+        model = (
+            "hidden size {hidden_size}, {H_layers}+{L_layers} layers and {H_cycles}×{L_cycles} "
+            "cycles"
         ).format(**parameters)
-        self.setting = [f"{run.record['device']}. {self.model}"]  # sentences, without full stops
+        self.setting = (
+            f"Measured on {run.record['device']} in bfloat16, with warm caches, at {model}."
+        )
         shapes = valued.reindex(columns=POINT).dropna().drop_duplicates()
-        if on_gpu and len(shapes):
+        if self.on_gpu and len(shapes):
             tuned = self.tuned_on(shapes).sum()
-            self.setting.append(f"labkit's tiles were tuned on {tuned} of the {len(shapes)} shapes")
+            self.setting += f" labkit's tiles were tuned on {tuned} of the {len(shapes)} shapes."
 
     def has(self, *metrics: str, variant: str | None = None) -> bool:
         """Whether the run has a value of any of these metrics, for `variant` if that is given."""
@@ -52,6 +54,14 @@ class Results:
     def values(self, metric: str, variant: str) -> pd.Series:
         """One variant's values, by point."""
         return self.run.values(metric, POINT, variant=variant).sort_index()
+
+    def ratios(self, metric: str, top: str, bottom: str) -> pd.Series:
+        """One variant's values over another's, at the points that have both."""
+        return (self.values(metric, top) / self.values(metric, bottom)).dropna()
+
+    def speedups(self) -> pd.DataFrame:
+        """The rows of the tiered model's speed over the peer's, where there is a value."""
+        return self.rows("speedup", ["tiered"]).dropna(subset="value")
 
     def rows(self, metric: str, variants: Sequence[str] = ()) -> pd.DataFrame:
         """A row for each point and variant, with or without a value. By default, of the pair."""

@@ -7,8 +7,11 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from .results import MIB, POINT, Results
+from labkit.report.prose import paragraph
+
+from .results import MIB, POINT, POINT_LABEL, Results
 from .variants import LADDER
+from .words import label
 
 
 class _Table(NamedTuple):
@@ -18,13 +21,15 @@ class _Table(NamedTuple):
 
 
 def _spread(metric: str) -> dict[str, str]:
-    suffixes = {"median": "", "mean": "_mean", "min": "_min", "max": "_max", "s.d.": "_std"}
+    suffixes = {"Median": "", "Mean": "_mean", "Min": "_min", "Max": "_max", "S.d.": "_std"}
     return {f"{kind} (µs)": metric + suffix for kind, suffix in suffixes.items()}
 
 
 _TABLES = {
     "summary": _Table(
-        "One ACT step",
+        "One ACT step of the strongest baseline and of the tiered model. Latency is the median "
+        "device time, and wall is the median time that a caller waits. Peak is the peak memory, "
+        "and saved is how much less of it the tiered model needs.",
         {
             "Latency (µs)": "latency",
             "Speed-up": "speedup",
@@ -35,42 +40,54 @@ _TABLES = {
         },
     ),
     "latency": _Table(
-        "Latency of one ACT step on every rung",
+        "The device time of one ACT step, as each lever is added. The gain is the speed over the "
+        "rung before, and the error is relative to the model in float32.",
         _spread("latency") | {"Gain": "lever_gain", "Error (%)": "relative_error"},
         every_rung=True,
     ),
-    "l_level": _Table("One L-level call, averaged within each step", _spread("l_latency")),
-    "h_level": _Table("One H-level call, averaged within each step", _spread("h_latency")),
+    "l_level": _Table(
+        "The time of one L-level call. A sample is the mean over the calls of a step.",
+        _spread("l_latency"),
+    ),
+    "h_level": _Table(
+        "The time of one H-level call. A sample is the mean over the calls of a step.",
+        _spread("h_latency"),
+    ),
     "stages": _Table(
-        "Levels and transfers",
+        "How a step's time divides. H/L is the time of an H-level call over that of an L-level "
+        "call. The arrows are the hand-overs of a state, timed alone. Levels is the two levels' "
+        "share of the time.",
         {
             "H/L": "h_l_ratio",
             "H→L (µs)": "h_to_l_transfer",
             "L→H (µs)": "l_to_h_transfer",
-            "Compute (%)": "compute_share",
+            "Levels (%)": "compute_share",
         },
     ),
     "tiers": _Table(
-        "Peak memory by tier: the L level's is meant for SRAM, the rest for DRAM",
-        {"L level (MiB)": "peak_memory_sram", "H level and the rest (MiB)": "peak_memory_dram"},
+        "Peak memory by tier. The L level's is meant for L2, and the rest, with the H level's, "
+        "for DRAM.",
+        {"L level (MiB)": "peak_memory_sram", "The rest (MiB)": "peak_memory_dram"},
     ),
     "hit_rate": _Table(
-        "SRAM hit rate, and the bytes that one level call takes from DRAM",
+        "The share of a level's reads that hit in L2, and the bytes that one call misses and so "
+        "takes from DRAM.",
         {
             "L hits (%)": "sram_hit_rate_l",
             "H hits (%)": "sram_hit_rate_h",
-            "L from DRAM (MiB)": "dram_read_l",
-            "H from DRAM (MiB)": "dram_read_h",
+            "L misses (MiB)": "dram_read_l",
+            "H misses (MiB)": "dram_read_h",
         },
         every_rung=True,
     ),
     "sensors": _Table(
-        "Under sustained load",
+        "The GPU's utilisation, power, temperature and SM clock, while it repeats one ACT step "
+        "without a pause.",
         {
-            "Utilisation (%)": "gpu_utilization",
+            "Busy (%)": "gpu_utilization",
             "Power (W)": "power",
-            "Temperature (°C)": "temperature",
-            "SM clock (MHz)": "sm_clock",
+            "Temp. (°C)": "temperature",
+            "Clock (MHz)": "sm_clock",
         },
     ),
 }
@@ -82,16 +99,20 @@ def captioned(results: Results) -> Iterator[tuple[str, pd.DataFrame, str]]:
     """Yield the name, the contents and the caption of each table for which the run has rows."""
     for name, table in _TABLES.items():
         columns = {}
+        note = ""
         for header, metric in table.columns.items():
             rows = results.rows(metric, list(LADDER) if table.every_rung else results.pair)
             rows = rows.set_index([*POINT, "variant"])
             if rows["value"].notna().any():
-                simulated = " simulated" if (rows["label"] == "SIMULATED").any() else ""
-                columns[header + simulated] = rows["value"] * rows["unit"].map(_SCALES).fillna(1)
+                columns[header] = rows["value"] * rows["unit"].map(_SCALES).fillna(1)
+            if (rows["label"] == "SIMULATED").any():
+                note = "These values are simulated, and not read from counters."
         if columns:
             contents = pd.DataFrame(columns).sort_index(key=_in_ladder_order)
-            caption = ". ".join([table.caption, *results.setting]) + "."
-            yield name, contents.rename_axis(["Batch", "Length", "Variant"]), caption
+            names = [(f"{size}×{length}", label(rung)) for size, length, rung in contents.index]
+            contents.index = pd.MultiIndex.from_tuples(names, names=["Shape", "Variant"])
+            caption = paragraph(table.caption, note, f"A shape is {POINT_LABEL}.", results.setting)
+            yield name, contents, caption
 
 
 def _in_ladder_order(level: pd.Index) -> pd.Index:
