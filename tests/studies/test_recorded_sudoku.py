@@ -1,6 +1,7 @@
 """The recorded H100 run of hrm_sudoku: it is of the shipped model, and its findings are fair."""
 
 import json
+from itertools import pairwise
 
 import pytest
 from support import ROOT, shared_file
@@ -8,8 +9,11 @@ from support import ROOT, shared_file
 from labkit.hrm import solve
 from labkit.hrm.checkpoint import read_checkpoint
 from labkit.hrm.sudoku.solving import SHIPPED
+from labkit.report import PaperStyle, styled
 from labkit.results import read_run
 from labkit.study.provenance import file_hash
+from labkit_studies.hrm_sudoku import figures
+from labkit_studies.hrm_sudoku.results import Results
 
 FOLDER = ROOT / "figures" / "h100" / "hrm_sudoku"
 
@@ -56,6 +60,19 @@ def test_the_baseline_that_also_halts_comes_first(run):
     over_fixed = f"{row(run, 'speedup').value:.2f}×"
     findings = (FOLDER / "findings.md").read_text()
     assert findings.index(f"{ratio}× ({interval})") < findings.index(over_fixed)
+    answer = findings.split("\n\n")[1]
+    assert f"{row(run, 'speedup', 'compiled_early_exit').value:.2f}×" in answer
+    assert "the strongest peer, which is the compiled baseline with halting" in answer
+
+
+def test_each_variant_has_a_bar_of_its_own_which_a_style_can_drop(run):
+    with styled(PaperStyle(drop=("compiled",), rename={"early_exit": "Ours"})):
+        figure, _ = figures.tradeoff(Results(run))
+    bars = figure.axes[0].patches
+    names = ["compiled_fewest", "compiled_early_exit", "tiered", "early_exit"]
+    assert [bar.get_width() for bar in bars] == [row(run, "throughput", x).value for x in names]
+    assert not any(above.get_bbox().overlaps(below.get_bbox()) for above, below in pairwise(bars))
+    assert "Ours (98.8% solved)" in [text.get_text() for text in figure.axes[0].texts]
 
 
 @pytest.mark.slow

@@ -1,11 +1,13 @@
-"""The figures of `hrm_sudoku`."""
+"""The figures of `hrm_sudoku`. Each function returns a figure and its caption."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
@@ -14,16 +16,25 @@ from matplotlib.patches import Patch
 from labkit.report import (
     COLUMN_IN,
     PAGE_IN,
+    context_axis,
+    current_style,
     draw_curve,
     legend,
     log_steps,
     new_figure,
+    no_data,
     nth_style,
+    place_labels,
     plain_log,
+    series_label,
+    shown_series,
     style_of,
 )
+from labkit.report.panels import two_panels
 
-from .results import Results
+from . import captions
+from .findings import rate
+from .results import Results, logit, percent
 
 _CLUE, _RIGHT, _WRONG = range(3)  # the kinds of cell, in the order of their shades
 _SHADES = {"clue": "0.85", "right or blank": "white", "wrong": "#B84A00"}
@@ -32,76 +43,73 @@ _MOST_STEPS = 7  # with the puzzle itself, they fill two rows
 
 
 def example(
-    grade: str, puzzle: str, answer: str, grids: Sequence[str], q_halt: Sequence[float]
-) -> Figure:
+    results: Results,
+    grade: str,
+    puzzle: str,
+    answer: str,
+    grids: Sequence[str],
+    q_halt: Sequence[float],
+) -> tuple[Figure, str]:
     """The puzzle, then the grid after each step. Of many steps, seven are spread evenly."""
     steps = np.unique(np.linspace(0, len(grids) - 1, _MOST_STEPS).round().astype(int))
     down = math.ceil((1 + len(steps)) / _GRIDS_ACROSS)
-    height = 1.85 * down + 0.25
+    height = (current_style().page_in / _GRIDS_ACROSS + 0.15) * down + 0.25
     with new_figure(PAGE_IN, height, down, _GRIDS_ACROSS, squeeze=False) as (figure, axes):
         first, *others = axes.flat
-        _draw_grid(first, puzzle, puzzle, puzzle, f"The puzzle ({grade})")
+        _draw_grid(first, puzzle, puzzle, puzzle, "The puzzle")
         for ax, step in zip(others, steps, strict=False):
-            title = f"Step {step + 1}: Q logit {q_halt[step]:.1f}"
+            title = f"Step {step + 1}: logit {logit(q_halt[step], '.1f')}"
             _draw_grid(ax, grids[step], puzzle, answer, title)
         for ax in others[len(steps) :]:
             ax.remove()
         keys = [Patch(facecolor=c, edgecolor="0.4", label=name) for name, c in _SHADES.items()]
         figure.legend(handles=keys, loc="outside lower center", ncols=len(keys))
-    return figure
+    return figure, captions.example(results, grade, grids[-1] == answer, q_halt)
 
 
-def accuracy_by_step(results: Results) -> Figure:
-    """The share of each grade that is right after each step, for both models."""
-    return _by_step(results, "step_accuracy", "solved exactly (%)", "tiered", hollow=results.peer)
+def accuracy_by_step(results: Results) -> tuple[Figure, str]:
+    """The share of each grade that is right after each step. The two models would coincide."""
+    has_labkit = len(results.run.rows("step_accuracy", variant="tiered"))
+    variant = "tiered" if has_labkit else results.peer
+    figure = _by_step(results, "step_accuracy", variant, "solved exactly (%)")
+    return figure, captions.accuracy_by_step(results, variant)
 
 
-def halting_steps(results: Results) -> Figure:
+def halting_steps(results: Results) -> tuple[Figure, str]:
     """The share of each grade that halts at each step."""
-    return _by_step(results, "halting_share", "halt at this step (%)", "early_exit")
+    figure = _by_step(results, "halting_share", "early_exit", "halting at this step (%)")
+    return figure, captions.halting_steps(results)
 
 
-def batch_sizes(results: Results) -> Figure:
+def batch_sizes(results: Results) -> tuple[Figure, str]:
     """Throughput and latency against the number of slots."""
     run = results.run
-    with new_figure(PAGE_IN, 2.7, 1, 2) as (figure, (left, right)):
-        for name in results.variants:
+    with two_panels(1.9, legend_height_in=0.55) as (figure, (speed, wait)):
+        for name in shown_series(results.variants, results.labels):
             rates = run.rows("batch_throughput", variant=name).sort_values("batch_size")
-            draw_curve(left, rates, "batch_size", style_of(name), name, size=_marker_size(name))
-        for name in (results.peer, results.halting_peer, "early_exit"):
-            color, marker = style_of(name)
-            for rank, line in ((50, "-"), (90, "--"), (99, ":")):
-                waits_us = run.values(f"latency_p{rank}", "batch_size", variant=name).sort_index()
-                right.plot(waits_us.index, waits_us / 1e3, line, color=color, marker=marker,
-                           markersize=2.5, linewidth=0.7)  # fmt: skip
-        left.set(title="Throughput", ylabel="puzzles a second")
-        right.set_title("Latency: median (solid), 90% (dashed), 99% (dotted)")
-        right.set_ylabel("latency (ms)")
-        for ax in (left, right):
+            draw_curve(speed, rates, "batch_size", style_of(name), results.label(name))
+            if name.endswith("fewest"):  # it lies close to `tiered`, and must show around it
+                speed.lines[-1].set(markerfacecolor="none", markersize=7, markeredgewidth=0.6)
+        halting = [results.peer, results.halting_peer, "early_exit"]
+        for name in shown_series(halting, results.labels):
+            _draw_waits(wait, results, name)
+        wait.plot([], [], ":", color="0.3", label="99th percentile")
+        speed.set(title="(a) Throughput", ylabel="puzzles a second")
+        wait.set(title="(b) Latency", ylabel="time to a result (ms)")
+        for ax in (speed, wait):
             _batch_axis(ax, run.rows("batch_throughput")["batch_size"])
-        figure.suptitle(f"{results.device}. {results.puzzles}", wrap=True)
         legend(figure)
-    return figure
+    return figure, captions.batch_sizes(results)
 
 
-def tradeoff(results: Results) -> Figure:
-    """Accuracy against throughput: a marker for each variant, and a line over the thresholds."""
-    with new_figure(COLUMN_IN, 3.2) as (figure, ax):
-        _draw_thresholds(ax, results)
-        for name in results.timed:
-            color, marker = style_of(name)
-            speed = results.value("throughput", name)
-            solved = results.estimate("accuracy", name, scale=100)
-            size = _marker_size(name)
-            ax.plot(speed, solved.value, marker, color=color, label=name, markersize=size)
-            ax.vlines(speed, solved.low, solved.high, color=color, linewidth=0.7)
-        ax.set(xlabel="puzzles a second", ylabel="solved exactly (%)", xlim=(0, None))
-        ax.margins(y=0.1)
-        ax.xaxis.set_major_formatter("{x:,g}")
-        ax.grid(axis="y")
-        figure.suptitle(f"{results.device}\n{results.puzzles}", wrap=True)
-        legend(figure)
-    return figure
+def tradeoff(results: Results) -> tuple[Figure, str]:
+    """Each variant's throughput and accuracy, and what other thresholds would trade."""
+    with two_panels(2.15) as (figure, (variants, sweep)):
+        variants.set_title("(a) Each variant")
+        sweep.set_title("(b) Other halting thresholds")
+        _draw_variants(variants, results)
+        _draw_thresholds(sweep, results)
+    return figure, captions.tradeoff(results)
 
 
 def _draw_grid(ax: Axes, grid: str, puzzle: str, answer: str, title: str) -> None:
@@ -125,51 +133,82 @@ def _draw_grid(ax: Axes, grid: str, puzzle: str, answer: str, title: str) -> Non
     ax.set_axis_off()
 
 
-def _by_step(results: Results, metric: str, label: str, filled: str, hollow: str = "") -> Figure:
-    """A curve for each grade of the variant `filled`, and hollow markers for another variant."""
-    with new_figure(COLUMN_IN, 2.6) as (figure, ax):
-        for index, grade in enumerate(results.grades):
-            style = nth_style(index)
-            rows = results.run.rows(metric, variant=filled, grade=grade)
-            draw_curve(ax, rows, "step", style, f" {grade}", scale=100, size=2.5)
-            rows = results.run.rows(metric, variant=hollow, grade=grade)
-            ax.plot(rows["step"], 100 * rows["value"], style.marker, color=style.color,
-                    markerfacecolor="none", markersize=5, markeredgewidth=0.4)  # fmt: skip
-        ax.set(xlabel="ACT step", ylabel=label, ylim=(-3, 103))
+def _by_step(results: Results, metric: str, variant: str, quantity: str) -> Figure:
+    """A curve for each grade."""
+    with new_figure(COLUMN_IN, 2) as (figure, ax):
+        for grade in shown_series(results.grades):
+            style = nth_style(results.grades.index(grade))
+            if grade in current_style().colors:
+                style = style._replace(color=style_of(grade).color)
+            rows = results.run.rows(metric, variant=variant, grade=grade)
+            name = f" {series_label(grade)}"  # a legend skips a name that starts with `_`
+            draw_curve(ax, rows, "step", style, name, scale=100, size=2.5)
+        ax.set(xlabel="ACT step", ylabel=quantity, ylim=(-3, 103))
         ax.locator_params(axis="x", integer=True)
         ax.grid(axis="y")
-        key = f"Filled: {filled}; hollow: {hollow}" if hollow else filled
-        figure.suptitle(f"{results.device}\n{key}", wrap=True)
-        legend(figure)
+        ax.legend()
     return figure
 
 
+def _draw_waits(ax: Axes, results: Results, name: str) -> None:
+    style = style_of(name)
+    medians = results.run.rows("latency_p50", variant=name).sort_values("batch_size")
+    draw_curve(ax, medians, "batch_size", style, scale=1e-3)
+    tails_us = results.run.values("latency_p99", "batch_size", variant=name).sort_index()
+    ax.plot(tails_us.index, tails_us / 1e3, ":", color=style.color)
+
+
+def _draw_variants(ax: Axes, results: Results) -> None:
+    """A bar for each variant, under a line of text with its name and its accuracy."""
+    names = shown_series(results.timed, results.labels)
+    if not names:
+        no_data(ax, "not measured in this run")
+        return
+    for place, name in enumerate(names):
+        speed = results.estimate("throughput", name)
+        ax.barh(place, speed.value, 0.3, color=style_of(name).color)
+        ax.hlines(place, speed.low, speed.high, color="black", linewidth=0.7)
+        text = results.label(name)
+        if solved := percent(results.value("accuracy", name)):
+            text += f" ({solved}% solved)"
+        ax.annotate(text, (0, place - 0.15), (2, 2), textcoords="offset points", size="small")
+        end = np.fmax(speed.value, speed.high), place
+        look: dict[str, Any] = {"textcoords": "offset points", "va": "center", "size": "small"}
+        ax.annotate(rate(speed.value), end, (3, 0), **look)
+    ax.set(xlabel="puzzles a second", yticks=[], ylim=(len(names) - 0.6, -0.8))
+    ax.margins(x=0.22)
+    _rate_axis(ax)
+
+
 def _draw_thresholds(ax: Axes, results: Results) -> None:
-    """A line through `early_exit` at the other thresholds, with its two ends named."""
-    table = results.side_by_side(["threshold_throughput", "threshold_accuracy"], "threshold")
-    speed, solved = table["threshold_throughput"], 100 * table["threshold_accuracy"]
-    color = style_of("early_exit").color
-    ax.plot(speed, solved, ".-", color=color, linewidth=0.7, markersize=3, label="other thresholds")
-
-    def name(threshold: float, offset: tuple[int, int], align: str) -> None:
-        point = speed[threshold], solved[threshold]
-        ax.annotate(f"threshold {threshold:g}", point, offset, textcoords="offset points", ha=align)
-
-    if len(table) > 0:
-        name(table.index[0], (-4, -2), "right")
-    if len(table) > 1:
-        name(table.index[-1], (0, 6), "center")
-
-
-def _batch_axis(ax: Axes, sizes: Iterable[int]) -> None:
-    ax.set(xscale="log", yscale="log", xlabel="batch size")
-    ticks = sorted(set(map(int, sizes)))
-    ax.set_xticks(ticks, [str(size) if size % 1024 else f"{size // 1024}K" for size in ticks])
-    ax.set_xticks([], minor=True)
-    plain_log(ax.yaxis, log_steps(*ax.get_ylim()))
+    """`early_exit` at the other thresholds. It places labels, so it must be drawn last."""
+    speeds = results.run.values("threshold_throughput", "threshold").sort_index()
+    if speeds.empty or not shown_series(["early_exit"], results.labels):
+        no_data(ax, "not measured in this run" if speeds.empty else "left out by the style")
+        return
+    rows = results.run.rows("threshold_accuracy").sort_values("threshold")
+    rows["speed"] = rows["threshold"].map(speeds)
+    draw_curve(ax, rows, "speed", style_of("early_exit"), scale=100, size=3)
+    if pd.notna(chosen := results.value("throughput", "early_exit")):
+        ax.axvline(chosen, color="0.4", linestyle="--", linewidth=0.6)
+        foot: dict[str, Any] = {"xycoords": ax.get_xaxis_transform(), "textcoords": "offset points"}
+        ax.annotate("as in (a)", (chosen, 0), (2, 3), color="0.35", size="small", **foot)
+    ax.set(xlabel="puzzles a second", ylabel="solved exactly (%)")
+    ax.margins(0.08, 0.18)
+    bottom, top = np.clip(ax.get_ylim(), 0, 100)
+    ax.set_yticks([tick for tick in ax.get_yticks() if bottom <= tick <= top])
     ax.grid(axis="y")
+    _rate_axis(ax)
+    points = zip(rows["speed"], 100 * rows["value"], map(logit, rows["threshold"]), strict=True)
+    place_labels(ax, list(points))
 
 
-def _marker_size(variant: str) -> float:
-    """The baseline at its fewest steps lies close to `tiered`, and must show from behind it."""
-    return 7 if variant.endswith("fewest") else 3.5
+def _rate_axis(ax: Axes) -> None:
+    ax.locator_params(axis="x", nbins=5)
+    ax.xaxis.set_major_formatter("{x:,g}")
+
+
+def _batch_axis(ax: Axes, sizes: pd.Series) -> None:
+    context_axis(ax, sizes)
+    ax.set(xlabel="batch size", yscale="log")
+    plain_log(ax.yaxis, log_steps(*ax.get_ylim()))

@@ -1,4 +1,7 @@
-"""The sentences and the headline numbers of `hrm_sudoku`."""
+"""The sentences and the headline numbers of `hrm_sudoku`.
+
+A function returns no text where the run lacks its rows. The figures' captions quote some of them.
+"""
 
 from __future__ import annotations
 
@@ -7,15 +10,31 @@ from typing import Any
 
 import pandas as pd
 
-from labkit.report import significant
+from labkit.report import series_label, significant
+from labkit.report.prose import listed, paragraph
 
-from .results import Results, percent
+from .results import Results, logit, percent
 
 
 def sentences(results: Results) -> Iterator[str]:
-    """Yield each finding for which the run has the rows, the most important first."""
-    for section in (_headline, _speed, _costs, _accuracy, _model, _memory):
-        yield from section(results)
+    """Yield each finding for which the run has the rows. The first is the study's answer."""
+    paragraphs = [
+        paragraph(
+            speed(results) or "This run lacks the timed runs that tell what halting saves.",
+            _solved(results),
+            results.caveat,
+        ),
+        _by_grade(results),
+        paragraph(*_energy(results)),
+        paragraph(*_shares_of_gain(results)),
+        paragraph(*_fairness(results)),
+        paragraph(*_accuracy_changes(results)),
+        paragraph(*_model(results)),
+        _threshold(results),
+        paragraph(*_memory(results)),
+        results.conditions,
+    ]
+    return filter(None, paragraphs)
 
 
 def numbers(results: Results) -> dict[str, Any]:
@@ -35,118 +54,173 @@ def numbers(results: Results) -> dict[str, Any]:
         found[f"{name}_millijoules"] = 1e3 * results.value("energy", name)
     for grade in results.grades:
         if grade.isascii() and grade.isalpha() and grade.islower():  # so it has a macro of its own
-            solved = results.value("accuracy", "early_exit", grade)
-            found[f"solved_{grade}_percent"] = percent(solved)
+            share = results.value("accuracy", "early_exit", grade)
+            found[f"solved_{grade}_percent"] = percent(share)
     return found
 
 
-def _headline(results: Results) -> Iterator[str]:
-    peer = results.halting_peer
+def speed(results: Results) -> str:
+    """What halting gains on the baseline itself, and then labkit against that baseline."""
+    found = []
+    if gain := results.estimate("speedup", results.halting_peer).text(".2f", "×"):
+        found.append(
+            f"Halting early, on its own, gives {gain} the throughput of "
+            f"{results.phrase(results.peer)}."
+        )
     if ratio := results.over_halting("early_exit").text(".2f", "×"):
-        yield (
-            f"early_exit gets through {significant(results.value('throughput', 'early_exit'))} "
-            f"puzzles a second, {ratio} as many as {peer}, the baseline that also halts."
+        found.append(
+            f"Against the strongest peer, which is {results.phrase(results.halting_peer)}, "
+            f"{results.phrase('early_exit')} reaches {ratio} the throughput: "
+            f"{rate(results.value('throughput', 'early_exit'))} puzzles a second."
         )
-    ours = results.value("accuracy", "early_exit")
-    theirs = results.value("accuracy", peer)
-    if pd.notna(ours) and pd.notna(theirs):
-        count = results.value("accuracy", "early_exit", column="n")
-        yield (
-            f"Of the {count:,.0f} test puzzles, early_exit solves {ours:.1%} and {peer} "
-            f"{theirs:.1%}. Speed and accuracy hold for these puzzles only. {results.puzzles}."
-        )
-    if results.on_gpu and not results.parameters["checkpoint"]:
-        yield "labkit's tiles were tuned for this model, so its shape is not held out."
+    if found:
+        found.append("Each runs at its best batch size, and a range in brackets is a 95% interval.")
+    return paragraph(*found)
 
 
-def _speed(results: Results) -> Iterator[str]:
+def _solved(results: Results) -> str:
+    shares = []
+    for name in ("early_exit", results.halting_peer, results.peer):
+        if pd.notna(share := results.value("accuracy", name)):
+            shares.append(f"{results.phrase(name)} solves {share:.1%}")
+            count = results.value("accuracy", name, column="n")
+    if not shares:
+        return ""
+    return f"Of the {count:,.0f} test puzzles, {listed(shares)}."
+
+
+def _by_grade(results: Results) -> str:
+    each = []
+    for grade in results.grades:
+        if pd.notna(share := results.value("accuracy", "early_exit", grade)):
+            steps = results.value("mean_steps", "early_exit", grade)
+            each.append(f"{share:.1%} of {series_label(grade)} puzzles in {steps:.2f} steps")
+    if not each:
+        return ""
+    return (
+        f"By grade, {results.phrase('early_exit')} solves {listed(each)}, on average. Speed and "
+        "accuracy hold for these puzzles only."
+    )
+
+
+def rate(per_second: float) -> str:
+    """Write a throughput, with commas between its thousands."""
+    return f"{per_second:,.0f}" if per_second >= 1000 else significant(per_second)
+
+
+def _energy(results: Results) -> Iterator[str]:
+    ours = 1e3 * results.value("energy", "early_exit")
+    if pd.isna(ours):
+        return
+    yield f"A puzzle costs {results.phrase('early_exit')} {significant(ours)} mJ of energy."
+    for name in (results.halting_peer, results.peer):
+        if pd.notna(theirs := 1e3 * results.value("energy", name)):
+            yield (
+                f"It costs {results.phrase(name)} {significant(theirs)} mJ, which is "
+                f"{theirs / ours:.2f}× as much."
+            )
+
+
+def _shares_of_gain(results: Results) -> Iterator[str]:
     if results.timed != results.variants:
         return
     peer = results.peer
     gain = {name: results.estimate("speedup", name).text(".2f", "×") for name in results.variants}
     fewest = results.value("fixed_steps", f"{peer}_fewest")
-    stop = "the fewest steps" if pd.isna(fewest) else f"step {fewest:.0f}"
-    yield f"Over {peer}, which takes every step, early_exit gives {gain['early_exit']}."
+    stop = "the fewest steps that keep the accuracy" if pd.isna(fewest) else f"step {fewest:.0f}"
     yield (
-        f"Halting alone gives {gain[results.halting_peer]}, the tiered model alone "
-        f"{gain['tiered']}, and stopping all at {stop} {gain[f'{peer}_fewest']}."
+        f"Against {results.phrase(peer)}, {results.phrase('early_exit')} reaches "
+        f"{gain['early_exit']} the throughput."
+    )
+    yield (
+        f"Without halting, labkit reaches {gain['tiered']}, and the baseline reaches "
+        f"{gain[f'{peer}_fewest']} if it stops every puzzle at {stop}."
     )
     last_step = results.value("fixed_steps", peer)
     mean_step = results.value("mean_steps", "early_exit")
     predicted = results.value("speedup", "tiered") * last_step / mean_step
     if pd.notna(predicted):
         yield (
-            "From the mean halting step and the tiered model's own gain, the prediction is "
-            f"{predicted:.2f}×. It leaves out the slots that stand empty at the end of a run."
+            f"labkit's own gain and the mean halting step together predict {predicted:.2f}×, "
+            "which leaves out the slots that stand empty at the end of a run."
         )
 
 
-def _costs(results: Results) -> Iterator[str]:
-    peer = results.peer
-    if pd.notna(loop := results.value("loop_cost", peer)):
-        yield f"On the device, the loop that all variants share adds {loop - 1:.1%} to {peer}."
-    ours = 1e3 * results.value("energy", "early_exit")
-    for name in (results.halting_peer, peer):
-        theirs = 1e3 * results.value("energy", name)
-        if pd.notna(saving := theirs / ours):
-            yield (
-                f"A puzzle costs {significant(ours)} mJ with early_exit, and {significant(theirs)} "
-                f"with {name} ({saving:.2f}×)."
-            )
+def _fairness(results: Results) -> Iterator[str]:
+    """What could hold a variant back."""
+    if pd.notna(loop := results.value("loop_cost", results.peer)):
+        yield (
+            "The loop that all variants share changes the device time of the baseline's step by "
+            f"{loop - 1:+.1%}."
+        )
     tried = results.parameters["batch_sizes"]
     at_largest = results.run.rows("best_batch_size", value=max(tried))["variant"]
     if len(at_largest) and len(tried) > 1:
-        yield f"For {', '.join(at_largest)}, the best batch size is the largest that was tried."
+        names = listed(map(results.phrase, at_largest))
+        yield f"The best batch size is the largest that was tried for {names}."
 
 
-def _accuracy(results: Results) -> Iterator[str]:
-    shares, steps = [], []
-    for grade in results.grades:
-        if pd.notna(solved := results.value("accuracy", "early_exit", grade)):
-            shares.append(f"{solved:.1%} of {grade}")
-            steps.append(f"{results.value('mean_steps', 'early_exit', grade):.2f}")
-    if shares:
-        yield f"early_exit solves {', '.join(shares)}; on average in {', '.join(steps)} steps."
+def _accuracy_changes(results: Results) -> Iterator[str]:
+    tested = _changes(results, "accuracy_change")
+    if not tested:
+        return
+    yield (
+        f"Against {results.phrase(results.peer)}, the accuracy on the test puzzles changes, in "
+        f"percentage points, by {tested}."
+    )
     timed_count = results.value("puzzles", "stream")
-    for name in results.variants[1:]:
-        change = results.estimate("accuracy_change", name, scale=100).text("+.2f")
-        if change is None:
-            continue
-        text = f"Against {results.peer}, {name}'s accuracy changes by {change} points"
-        text += " on the test puzzles"
-        if timed_count > results.value("accuracy", name, column="n"):
-            change = results.estimate("stream_accuracy_change", name, scale=100).text("+.2f")
-            text += f", and by {change} on the {timed_count:,.0f} symmetric forms that were timed"
-        yield f"{text}."
+    if timed_count > results.value("accuracy", results.peer, column="n"):
+        yield (
+            f"On the {timed_count:,.0f} symmetric forms that were timed, it changes by "
+            f"{_changes(results, 'stream_accuracy_change')}."
+        )
+
+
+def _changes(results: Results, metric: str) -> str:
+    each = []
+    for name in reversed(results.variants):
+        if change := results.estimate(metric, name, scale=100).text("+.2f"):
+            each.append(f"{change} for {results.phrase(name)}")
+    return listed(each)
 
 
 def _model(results: Results) -> Iterator[str]:
     if pd.notna(size := results.value("parameters", "model")):
         whose = "given" if results.parameters["checkpoint"] else "shipped"
         yield f"The {whose} model has {size / 1e6:.3g} million parameters."
+    counts = []
     for name in ("test", "validation"):
         if pd.notna(seen := results.value("seen_in_training", name)):
             count = results.value("seen_in_training", name, column="n")
-            warning = " Its accuracy on them does not show that it generalises." if seen else ""
-            yield (
-                f"It was trained on {seen:.0f} of the {count:,.0f} {name} puzzles, in any "
-                f"symmetric form.{warning}"
-            )
-    if pd.notna(threshold := results.value("threshold", "early_exit")):
-        source = results.value("threshold", "early_exit", column="note")
-        halting = results.value("validation_accuracy", "early_exit")
-        at_last_step = results.value("validation_accuracy", "tiered")
-        yield (
-            f"The threshold, {source}, is {threshold:g}. With it, {halting:.1%} of the validation "
-            f"puzzles are solved, and {at_last_step:.1%} at the last step."
-        )
+            counts.append(f"{int(seen) or 'none'} of the {count:,.0f} {name} puzzles")
+    if counts:
+        yield f"It was trained on {listed(counts)}, in any symmetric form."
+    if results.run.rows("seen_in_training")["value"].any():
+        yield "Its accuracy on those does not show that it generalises."
+
+
+def _threshold(results: Results) -> str:
+    threshold = results.value("threshold", "early_exit")
+    if pd.isna(threshold):
+        return ""
+    source = results.value("threshold", "early_exit", column="note")
+    halting = results.value("validation_accuracy", "early_exit")
+    at_last_step = results.value("validation_accuracy", "tiered")
+    return (
+        f"A puzzle halts once its Q logit passes {logit(threshold)}. That threshold is "
+        f"{source}. With it, {halting:.1%} of the validation puzzles are solved, against "
+        f"{at_last_step:.1%} after all steps."
+    )
 
 
 def _memory(results: Results) -> Iterator[str]:
     metrics = ["setup_memory", "stream_memory", "streamed_throughput"]
-    for count, setup, more, rate in results.side_by_side(metrics, "count").itertuples():
-        speed = "" if pd.isna(rate) else f" at {significant(rate)} a second"
-        yield (
-            f"Setting up takes {significant(setup / 2**20)} MiB at its peak. A stream of "
-            f"{count:,.0f}{speed} then allocates {more:,.0f} bytes more."
-        )
+    streams = results.side_by_side(metrics, "count")
+    if streams.empty:
+        return
+    setup_mib = significant(streams["setup_memory"].max() / 2**20)
+    yield f"Setting up {results.phrase('early_exit')} takes {setup_mib} MiB at its peak."
+    for count, _, more, per_second in streams.itertuples():
+        pace = "" if pd.isna(per_second) else f" runs at {rate(per_second)} a second, and"
+        extra = f"{more:,.0f} bytes" if more else "nothing"
+        yield f"A stream of length {count:,.0f}{pace} allocates {extra} more."

@@ -6,9 +6,26 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from labkit.report import series_label
+from labkit.report.prose import listed, paragraph
 from labkit.results import Run
 
 from .mix import ALL
+
+_LABELS = {
+    "{peer}": "{baseline}, all steps",
+    "{peer}_fewest": "{baseline}, fewest steps",
+    "{peer}_early_exit": "{baseline}, halting",
+    "tiered": "labkit, all steps",
+    "early_exit": "labkit, halting",
+}
+_PHRASES = {
+    "{peer}": "{baseline} with all steps",
+    "{peer}_fewest": "{baseline} with the fewest steps",
+    "{peer}_early_exit": "{baseline} with halting",
+    "tiered": "labkit with all steps",
+    "early_exit": "labkit with halting",
+}
 
 
 class Estimate(NamedTuple):
@@ -23,7 +40,7 @@ class Estimate(NamedTuple):
         if pd.isna(self.value):
             return None
         interval = "" if pd.isna(self.low) else f" ({self.low:{form}} to {self.high:{form}})"
-        return f"{self.value:{form}}{unit}{interval}"
+        return f"{self.value:{form}}{unit}{interval}".replace("-", "\N{MINUS SIGN}")
 
 
 class Results:
@@ -31,7 +48,6 @@ class Results:
 
     def __init__(self, run: Run) -> None:
         self.run = run
-        self.device = run.record["device"]
         self.parameters = run.record["parameters"]
         self.on_gpu = self.parameters["device"].startswith("cuda")
         self.peer = peer = "compiled" if self.on_gpu else "eager"
@@ -40,9 +56,20 @@ class Results:
         self.timed = [name for name in self.variants if pd.notna(self.value("throughput", name))]
         named = run.results.query("status == 'ok'").get("grade", [])
         self.grades = [g for g in dict.fromkeys(named) if pd.notna(g) and g not in (ALL, "")]
-        self.puzzles = "Test puzzles" if self.parameters["puzzles"] else "Generated test puzzles"
-        if self.grades:
-            self.puzzles += f": {', '.join(self.grades)}"
+        self.labels = _names(_LABELS, peer, "torch.compile" if self.on_gpu else "eager")
+        self._phrases = _names(_PHRASES, peer, f"the {peer} baseline")
+        self.conditions = self._conditions()
+        self.caveat = self._caveat()
+        self.setting = paragraph(self.conditions, self.caveat)  # the end of each caption
+
+    def label(self, variant: str) -> str:
+        """A variant's name in a figure or a table."""
+        return series_label(variant, self.labels)
+
+    def phrase(self, variant: str) -> str:
+        """A variant's name in a sentence. A style's new name for it stands there too."""
+        label = self.label(variant)
+        return self._phrases[variant] if label == self.labels[variant] else label
 
     def has(self, *metrics: str) -> bool:
         """Whether the run has a value of any of these metrics."""
@@ -65,6 +92,35 @@ class Results:
         columns = {metric: self.run.values(metric, by) for metric in metrics}
         return pd.DataFrame(columns).sort_index()
 
+    def _conditions(self) -> str:
+        if self.parameters["device"] == "cpu":
+            dtype = "float32"
+        else:
+            dtype = "the checkpoint's precision" if self.parameters["checkpoint"] else "bfloat16"
+        puzzles = "test puzzles" if self.parameters["puzzles"] else "generated test puzzles"
+        if self.grades:
+            puzzles += f" graded {listed(map(series_label, self.grades))}"
+        return f"Measured on {self.run.record['device']} in {dtype}, on {puzzles}."
+
+    def _caveat(self) -> str:
+        if not self.on_gpu:
+            return "On this device, labkit runs torch's own operations."
+        if self.parameters["checkpoint"]:
+            return ""
+        return "labkit's tiles were tuned for this model, so its shape is not held out."
+
+
+def _names(templates: dict[str, str], peer: str, baseline: str) -> dict[str, str]:
+    return {
+        variant.format(peer=peer): words.format(baseline=baseline)
+        for variant, words in templates.items()
+    }
+
 
 def percent(fraction: float) -> str | None:
     return None if pd.isna(fraction) else f"{100 * fraction:.1f}"
+
+
+def logit(value: float, form: str = "g") -> str:
+    """Write a Q logit, with a true minus sign."""
+    return format(value, form).replace("-", "\N{MINUS SIGN}")

@@ -7,71 +7,95 @@ from typing import Any
 
 import pandas as pd
 
+from labkit.report import series_label
+from labkit.report.prose import paragraph
+
 from .mix import ALL
 from .results import Results, percent
+
+_RANKS = {50: "Median (ms)", 90: "90% (ms)", 99: "99% (ms)"}
 
 
 def captioned(results: Results) -> Iterator[tuple[str, pd.DataFrame, str]]:
     """Yield the name, the contents and the caption of each table for which the run has rows."""
-    summary_caption = (
-        "Each variant at its best batch size, with a 95% interval for its accuracy. The speed-ups "
-        f"are over {results.halting_peer}, which halts, and over {results.peer}, which takes "
-        "every step"
-    )
-    for name, make, caption in (
-        ("summary", _summary, summary_caption),
-        ("accuracy", _accuracy, "Test puzzles solved exactly, with 95% intervals"),
-        ("latency", _latency, "Percentiles of the time from taking a slot to the result"),
-        (
-            "thresholds",
-            _thresholds,
-            "Early exit on the tiered model, as the halting threshold moves",
-        ),
-    ):
-        table = make(results)
+    makers = {
+        "summary": _summary,
+        "accuracy": _accuracy,
+        "latency": _latency,
+        "thresholds": _thresholds,
+    }
+    for name, make in makers.items():
+        table, caption = make(results)
         if len(table):
-            yield name, table, f"{caption}. {results.puzzles}. {results.device}."
+            yield name, table, paragraph(caption, results.setting)
 
 
-def _summary(results: Results) -> pd.DataFrame:
-    return pd.DataFrame(
+def _summary(results: Results) -> tuple[pd.DataFrame, str]:
+    table = pd.DataFrame(
         {
-            "Variant": name,
+            "Variant": results.label(name),
             "Batch": results.value("best_batch_size", name),
             "Steps": results.value("mean_steps", name),
             "Puzzles/s": results.value("throughput", name),
             "Over halting": results.over_halting(name).value,
             "Over fixed": 1.0 if name == results.peer else results.value("speedup", name),
             "Solved (%)": results.estimate("accuracy", name, scale=100).text(".1f"),
-            "Energy (mJ/puzzle)": 1e3 * results.value("energy", name),
+            "Energy (mJ)": 1e3 * results.value("energy", name),
         }
         for name in results.timed
     )
+    caption = (
+        "Each variant at its best batch size, timed warm by the wall clock. Steps and energy are "
+        "means for one puzzle, and the accuracy has its 95% interval. The two ratios are the "
+        f"speed over {results.phrase(results.halting_peer)}, and over "
+        f"{results.phrase(results.peer)}."
+    )
+    return table.dropna(axis="columns", how="all"), caption
 
 
-def _accuracy(results: Results) -> pd.DataFrame:
-    rows = []
+def _accuracy(results: Results) -> tuple[pd.DataFrame, str]:
+    """A row for each grade and variant, so that the table is as wide for any number of grades."""
+    rows: list[dict[str, Any]] = []
     for grade in [*results.grades, ALL]:
-        row: dict[str, Any] = {"Grade": grade}
-        row["Puzzles"] = results.value("accuracy", "early_exit", grade, "n")
         for name in (results.peer, results.halting_peer, "tiered", "early_exit"):
-            row[f"{name} (%)"] = results.estimate("accuracy", name, grade, scale=100).text(".1f")
-        row["Halting step"] = results.value("mean_steps", "early_exit", grade)
-        rows.append(row)
-    return pd.DataFrame(rows).dropna(subset="Puzzles")
+            if solved := results.estimate("accuracy", name, grade, scale=100).text(".1f"):
+                rows.append(
+                    {
+                        "Grade": series_label(grade),
+                        "Variant": results.label(name),
+                        "Solved (%)": solved,
+                        "Steps": results.value("mean_steps", name, grade),
+                    }
+                )
+    count = results.run.rows("accuracy", grade=results.grades)["n"].max()  # the same for each grade
+    caption = (
+        "The share of the test puzzles that is solved exactly, with its 95% interval, and the "
+        f"mean number of steps that a puzzle takes. Each grade has {count:,.0f} puzzles."
+    )
+    return pd.DataFrame(rows), caption
 
 
-def _latency(results: Results) -> pd.DataFrame:
+def _latency(results: Results) -> tuple[pd.DataFrame, str]:
     names = [results.peer, results.halting_peer, "early_exit"]
     columns = {}
-    for rank in (50, 90, 99):
+    for rank, header in _RANKS.items():
         waits_us = results.run.values(f"latency_p{rank}", ["variant", "batch_size"], variant=names)
-        columns[f"{rank}% (ms)"] = waits_us / 1e3
-    return pd.DataFrame(columns).sort_index().rename_axis(["Variant", "Batch"])
+        columns[header] = waits_us / 1e3
+    table = pd.DataFrame(columns).sort_index().rename(index=results.label, level="variant")
+    caption = (
+        "Percentiles of the wall-clock time from a puzzle's taking a slot to its result, in one "
+        "warm run at each batch size."
+    )
+    return table.rename_axis(["Variant", "Batch"]), caption
 
 
-def _thresholds(results: Results) -> pd.DataFrame:
+def _thresholds(results: Results) -> tuple[pd.DataFrame, str]:
     metrics = ["threshold_steps", "threshold_throughput", "threshold_accuracy"]
     table = results.side_by_side(metrics, "threshold")
     table["threshold_accuracy"] = table["threshold_accuracy"].map(percent)
-    return table.set_axis(["Steps", "Puzzles/s", "Solved (%)"], axis=1).rename_axis("Threshold")
+    table = table.set_axis(["Steps", "Puzzles/s", "Solved (%)"], axis=1).rename_axis("Threshold")
+    caption = (
+        f"The mean steps, the throughput and the accuracy of {results.phrase('early_exit')}, as "
+        "the Q logit at which a puzzle halts is moved."
+    )
+    return table, caption
