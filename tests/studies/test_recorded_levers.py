@@ -6,10 +6,11 @@ import json
 import pytest
 from support import ROOT
 
-from labkit.equilibrium import load_block
+from labkit.equilibrium import LEVERS, load_block
 from labkit.equilibrium.exact import flat
-from labkit.report import significant
+from labkit.report import PaperStyle, significant, styled
 from labkit.results import read_run
+from labkit_studies.speed_levers.words import label, phrase
 
 FOLDER = ROOT / "figures" / "h100" / "speed_levers"
 NUMBERS = json.loads((FOLDER / "numbers.json").read_text())
@@ -36,12 +37,25 @@ def test_tuned_is_compared_with_the_fastest_peer_first(run):
     assert NUMBERS["tuned_over_fastest_peer"] == significant(ratio)
     low, high = NUMBERS["tuned_over_fastest_peer_low"], NUMBERS["tuned_over_fastest_peer_high"]
     assert float(low) < ratio < float(high)
-    over_peer = FINDINGS.index(f"{significant(ratio)}× ({low} to {high})")
+    over_peer = FINDINGS.index(f"{significant(ratio)}× as fast as that peer (95% interval {low} to")
     assert over_peer < FINDINGS.index(f"{NUMBERS['tuned_speedup']}×")
 
 
 def test_the_peer_is_on_the_pareto_front():
-    assert "peers included: implicit_tuned, tuned, full, hf+sd+t80." in FINDINGS
+    assert "holds tuned implicit differentiation, tuned EP, EP with all five levers and" in FINDINGS
+
+
+def test_the_answer_has_the_fastest_peer_and_every_lever(run):
+    answer = FINDINGS.split("\n\n")[1]
+    assert "the fastest peer, tuned implicit differentiation" in answer
+    for lever in LEVERS:
+        assert f"{values(run, lever, 'speedup').item():.2f}× for {phrase(lever)}" in answer
+
+
+def test_a_combination_is_named_after_its_levers_as_a_style_calls_them():
+    assert label("sd+cmp") == "SDPA + compiling"
+    with styled(PaperStyle(rename={"sd": "Flash"})):
+        assert phrase("sd+cmp") == "EP with Flash + compiling"
 
 
 @pytest.mark.parametrize("name", ["base", "full", "tuned", "implicit_tuned"])

@@ -1,75 +1,113 @@
-"""The study's figures. Each function returns those that the run has rows for, by name."""
+"""The study's figures. Each function returns those that the run has rows for, by name.
+
+With each figure comes its caption.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from labkit import report
+from labkit.equilibrium import LEVERS
+from labkit.report.panels import two_panels
+from labkit.report.prose import listed, paragraph
 from labkit.results import Run
 
+from . import findings
 from .configurations import PEERS
-from .results import Results
+from .results import Results, scientific
+from .words import EP, label, phrase, words
 
-# Each traced configuration's label and line. `base` follows the first half of `t80`'s curve.
-_CURVES = {
-    "t80": ("plain steps (base, t80)", "-"),
-    "tuned": ("tuned", "-"),
-    "implicit": ("implicit", "--"),
-}
+Captioned = dict[str, tuple[Figure, str]]
+
+# For each curve, the configuration that was traced. `t80` is `base`, followed for twice as long.
+_TRACED = {"base": "t80", "tuned": "tuned", "implicit": "implicit"}
 
 
-def ablation(results: Results) -> dict[str, Figure]:
+def ablation(results: Results) -> Captioned:
     """`step_time`, `pareto` and `effects`."""
     rows = results.run.results.query("suite == 'step'")
-    return report.ablation_figures(rows, results.title, results.shown, PEERS, results.cosines)
+    what = results.shown, PEERS, results.cosines, _words([*LEVERS, *results.shown])
+    setting = paragraph(EP, results.setting, "Times are of the first batch, with cold caches.")
+    figures = report.ablation_figures(rows, "", *what)
+    captions = report.ablation_captions(rows, setting, *what)
+    return {name: (figure, captions[name]) for name, figure in figures.items()}
 
 
-def convergence(results: Results, tolerance: float) -> dict[str, Figure]:
+def convergence(results: Results, tolerance: float) -> Captioned:
     run, p = results.run, results.parameters
     if run.results.query("suite == 'convergence' and status == 'ok'").empty:
         return {}
-    with report.new_figure(report.PAGE_IN, 2.6, 1, 2) as (figure, (free, nudged)):
+    with two_panels(1.65, legend_height_in=0.45) as (figure, (free, nudged)):
         # `implicit` has the same free phase as plain steps.
-        _draw_curves(free, run, "true_residual", ["t80", "tuned"])
-        _draw_curves(nudged, run, "adjoint_error", list(_CURVES))
-        free.set(title="Free phase", ylabel="residual |F| / |z|, in float64")
-        nudged.set(title="Nudged phase", ylabel="relative error of λ")
-        free.axhline(tolerance, color="0.4", linewidth=0.6, linestyle="-.", label="threshold")
+        _draw_curves(free, run, "true_residual", ["base", "tuned"])
+        _draw_curves(nudged, run, "adjoint_error", list(_TRACED))
+        free.set(title="(a) Free phase", ylabel="residual |F| / |z|")
+        nudged.set(title="(b) Nudged phase", ylabel="relative error of λ")
+        guide = {"color": "0.4", "linewidth": 0.6}
+        free.axhline(tolerance, linestyle="-.", label="threshold", **guide)
         for ax, budget in ((free, p.free_steps), (nudged, p.nudged_steps)):
-            ax.axvline(budget, color="0.4", linewidth=0.6, linestyle=":", label="base's budget")
+            ax.axvline(budget, linestyle=":", label="plain budget", **guide)
             report.plain_log(ax.yaxis, report.log_steps(*ax.get_ylim()))
             if ax.get_ylim()[0] < 1e-4:  # where plain numbers would change their form
-                ax.yaxis.set_major_formatter(lambda y, _: f"{y:.1e}".replace(".0e", "e"))
-        figure.suptitle(results.title, wrap=True)
+                ax.yaxis.set_major_formatter(lambda y, _: scientific(y))
         report.legend(figure)
-    return {"convergence": figure}
+    caption = paragraph(
+        _final_residuals(run),
+        "The curves follow the first batch, and a marker is a curve's last step. The residual is "
+        "computed in float64, and the error is against the exact adjoint λ. Plain steps are "
+        "followed to twice their budget.",
+        EP,
+        results.setting,
+    )
+    return {"convergence": (figure, caption)}
+
+
+def memory(results: Results) -> Captioned:
+    names = [name for name, curve in results.memory_by_budget().items() if len(curve) > 1]
+    if not names:
+        return {}
+    rows = results.run.rows("gradient_memory", variant=names).sort_values("budget")
+    rows["budget"] = rows["budget"].map("{:.0f}".format)  # groups, in which equal values lie apart
+    with report.new_figure(report.COLUMN_IN, 2.5) as (figure, ax):
+        report.draw_points(ax, rows, ["budget"], names, scale=2**-20, log=True, words=_words(names))
+        ax.set(xlabel="budget of free steps", ylabel="gradient's peak memory (MiB)")
+        report.legend(figure)
+    caption = paragraph(
+        findings.memory_growth(results),
+        "Each marker is one measurement, without the penalties and the update.",
+        EP,
+        results.setting,
+    )
+    return {"memory": (figure, caption)}
+
+
+def _words(names: Iterable[str]) -> dict[str, str]:
+    return {name: words(name) for name in names}
 
 
 def _draw_curves(ax: Axes, run: Run, metric: str, names: list[str]) -> None:
-    for name in names:
-        curve = run.values(metric, "step", variant=name, suite="convergence").sort_index()
+    for name in report.shown_series(names, _words(names)):
+        curve = run.values(metric, "step", variant=_TRACED[name], suite="convergence").sort_index()
         if len(curve):
-            label, line = _CURVES[name]
-            color, marker = report.style_of("base" if name == "t80" else name)
-            (drawn,) = ax.plot(curve.index, curve, line, color=color, label=label)
+            color, marker = report.style_of(name)
+            line = "--" if name in PEERS else "-"
+            (drawn,) = ax.plot(curve.index, curve, line, color=color, label=label(name))
             drawn.set(marker=marker, markevery=[-1], markersize=3)  # on the last point only
     ax.set(xlabel="step", yscale="log", xlim=(0, None))
     ax.grid(axis="y")
 
 
-def memory(results: Results) -> dict[str, Figure]:
-    curves = {name: curve for name, curve in results.memory_by_budget().items() if len(curve) > 1}
-    if not curves:
-        return {}
-    with report.new_figure(report.COLUMN_IN, 2.9) as (figure, ax):
-        for name, curve in curves.items():
-            color, marker = report.style_of(name)
-            style = {"color": color, "marker": marker, "markerfacecolor": "none"}
-            ax.plot(curve.index, curve / 2**20, label=name, **style)
-        ax.set(yscale="log", xlabel="budget of free steps", ylabel="gradient's peak memory (MiB)")
-        ax.set_xticks(sorted(results.parameters.memory_steps))
-        report.plain_log(ax.yaxis, report.log_steps(*ax.get_ylim()))
-        figure.suptitle(results.title.replace("; ", "\n", 1), wrap=True)
-        report.legend(figure)
-    return {"memory": figure}
+def _final_residuals(run: Run) -> str:
+    each = []
+    for name in ("tuned", "base"):
+        curve = run.values("true_residual", "step", variant=_TRACED[name], suite="convergence")
+        if len(curve):
+            last = curve.index.max()
+            residual = np.format_float_positional(curve[last], 2, fractional=False, trim="-")
+            each.append(f"{residual} after {last} steps of {phrase(name)}")
+    return f"The free phase's residual is {listed(each)}." if each else ""

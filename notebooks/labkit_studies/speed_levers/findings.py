@@ -1,18 +1,23 @@
-"""The study's findings and headline numbers. A sentence is left out if the run lacks its rows."""
+"""The study's findings and headline numbers.
+
+A sentence is left out if the run lacks its rows. A figure's caption may quote one.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from labkit.equilibrium import LEVERS
-from labkit.report import pareto_front, significant
+from labkit.report import pareto_front, significant, span_of
+from labkit.report.prose import listed, paragraph
 
 from .configurations import PEERS
-from .results import Results, decimals
+from .results import Results, decimals, scientific
+from .words import EP, label, phrase
 
 _LEAST_COSINE_CHANGE = 1e-4
 _SAME_MATHS_AS_BASE = ["base", "hf", "sd", "hf+sd", "cmp"]
@@ -24,23 +29,27 @@ _COMPARISONS = {
 _MODELS = {
     "trained": "for the trained block",
     "frozen": "with the block frozen",
-    "bigram": "for a bigram",
+    "bigram": "for a bigram model",
 }
+_RIVALS = {"frozen": "the frozen block", "bigram": "the bigram model"}
 
 
 def sentences(results: Results, tolerance: float) -> Iterator[str]:
-    yield f"{results.title}."
-    if "tuned" in results.timed:
-        yield from _against_the_fastest_peer(results)
-    if {"base", "tuned"} <= set(results.timed):
-        yield from _against_plain_steps(results)
-        yield from _convergence(results, tolerance)
-    yield from _peers(results)
-    yield from _memory_growth(results)
-    yield from _single_levers(results)
-    yield from _combined_levers(results)
-    yield from _validation_loss(results)
-    yield from _reference(results)
+    """Yield each finding for which the run has the rows. The first is the study's answer."""
+    paragraphs = [
+        _answer(results),
+        paragraph(*_accuracy_of_tuned(results), _front(results)),
+        paragraph(*_levers_that_change_the_maths(results), *_parity(results)),
+        _interactions(results),
+        paragraph(*_why_tuned_is_fast(results)),
+        paragraph(*_convergence(results, tolerance)),
+        paragraph(*_peers(results)),
+        paragraph(memory_growth(results), _steps_taken(results)),
+        paragraph(*_validation_loss(results)),
+        paragraph(*_reference(results)),
+        results.setting,
+    ]
+    return filter(None, paragraphs)
 
 
 def numbers(results: Results) -> dict[str, Any]:
@@ -60,143 +69,223 @@ def numbers(results: Results) -> dict[str, Any]:
     return found
 
 
-def _against_the_fastest_peer(results: Results) -> Iterator[str]:
+def _against_the_fastest_peer(results: Results) -> str:
+    if "tuned" not in results.timed:
+        return ""
+    time = significant(results.milliseconds("tuned"))
+    ours = f"A tuned step of equilibrium propagation (EP) takes {time} ms"
     peer = _fastest_peer(results)
     if peer is None:
-        yield "No peer was timed, so tuned is compared only with equilibrium propagation."
-        return
+        return f"{ours}. No peer was timed, so it is compared only with other EP steps."
     speed, low, high = _tuned_speed_over(results, peer)
-    interval = f" ({significant(low)} to {significant(high)})" if pd.notna(low) else ""
-    yield (
-        f"The fastest peer is {peer}, at {significant(results.milliseconds(peer))} ms. "
-        f"tuned is {significant(speed)}×{interval} as fast."
+    interval = ""
+    if pd.notna(low):
+        interval = f" (95% interval {significant(low)} to {significant(high)})"
+    return (
+        f"{ours}, and the fastest peer, {phrase(peer)}, takes "
+        f"{significant(results.milliseconds(peer))} ms. So {phrase('tuned')} is "
+        f"{significant(speed)}× as fast as that peer{interval}."
     )
-    if len(gains := _cosine_gains(results, "tuned", peer)):
-        worst = results.cosines.min()
+
+
+def _single_levers(results: Results) -> str:
+    speedups = results.run.values("speedup", "variant").reindex(list(LEVERS)).dropna()
+    fastest_first = speedups.sort_values(ascending=False)
+    each = [f"{speed:.2f}× for {phrase(str(name))}" for name, speed in fastest_first.items()]
+    if not each:
+        return ""
+    return f"With one lever alone, the speed over {phrase('base')} is {listed(each)}."
+
+
+def _front(results: Results) -> str:
+    judged = [name for name in results.timed if name in results.cosines]
+    if not judged:
+        return ""
+    names = pareto_front(results.run.values("latency", "variant")[judged], results.cosines.min())
+    steps = [f"EP with {label(name)}" if name in LEVERS else phrase(name) for name in names]
+    return (
+        "From the fastest to the most accurate, the Pareto front of time and worst cosine holds "
+        f"{listed(steps)}."
+    )
+
+
+def memory_growth(results: Results) -> str:
+    growths = _growths(results).sort_values(ascending=False)
+    if growths.empty:
+        return ""
+    budgets = results.parameters.memory_steps
+    text = (
+        f"As the budget of free steps rises from {min(budgets)} to {max(budgets)}, the gradient's "
+        f"peak memory is multiplied by {significant(growths.iloc[0])} for "
+        f"{phrase(growths.index[0])}"
+    )
+    if len(growths) > 1:
+        text += f", and by at most {significant(growths.iloc[1])} for any other method"
+    return f"{text}."
+
+
+def _growths(results: Results) -> pd.Series:
+    """The memory at the largest budget over that at the least, where all budgets were measured."""
+    growths = {
+        name: memory.iloc[-1] / memory.iloc[0]
+        for name, memory in results.memory_by_budget().items()
+        if len(memory) == len(results.parameters.memory_steps) > 1
+    }
+    return pd.Series(growths, dtype=float)
+
+
+def _steps_taken(results: Results) -> str:
+    """A method that stops early does not use up its budget."""
+    each = []
+    for name in _growths(results).index:
+        steps = results.run.values("steps_taken", "budget", variant=name)
+        each.append(f"{steps.min():.0f} to {steps.max():.0f} for {phrase(name)}")
+    return f"The steps that both phases really take go from {listed(each)}." if each else ""
+
+
+def _answer(results: Results) -> str:
+    """The best step against the strongest peer, and then what each lever buys."""
+    found = paragraph(
+        _against_the_fastest_peer(results), _single_levers(results), _together(results)
+    )
+    if not found:
+        return "This run times no lever on its own, so it cannot say what one buys."
+    if "tuned" not in results.timed:
+        found += f" {EP}"
+    return f"{found} This is one block at one shape, and no other was held out."
+
+
+def _together(results: Results) -> str:
+    each = []
+    for name in ("full", "tuned"):
+        if pd.notna(speed := results.of(name, "speedup")):
+            each.append(f"{phrase(name)} is {significant(speed)}× as fast")
+    return f"Against {phrase('base')}, {listed(each)}." if each else ""
+
+
+def _accuracy_of_tuned(results: Results) -> Iterator[str]:
+    if "tuned" not in results.cosines:
+        return
+    yield (
+        f"The cosine between the exact gradient and that of {phrase('tuned')} is "
+        f"{_over_batches(results.cosines['tuned'], '.5f')}."
+    )
+    for other in filter(None, (_fastest_peer(results), "base")):
+        if len(gains := _cosine_gains(results, "tuned", other)):
+            yield (
+                f"On {(gains > 0).sum()} of {len(gains)} batches it is above that of "
+                f"{phrase(other)}, whose worst is {results.cosines[other].min():.5f}."
+            )
+
+
+def _why_tuned_is_fast(results: Results) -> Iterator[str]:
+    free = results.run.values("free_steps_taken", "batch", variant="tuned")
+    nudged = results.run.values("nudged_steps_taken", "batch", variant="tuned")
+    if len(free) > 1 and 0 in free:
         yield (
-            f"tuned's cosine is above {peer}'s on {(gains > 0).sum()} of {len(gains)} batches. At "
-            f"worst, it is {worst['tuned']:.5f} against {worst[peer]:.5f}."
+            f"On the batch that is timed, {phrase('tuned')} takes {free.loc[0]:.0f} free steps and "
+            f"{nudged.loc[0]:.0f} nudged ones. Over all batches it takes "
+            f"{span_of(free.astype(int))} free steps and {span_of(nudged.astype(int))} nudged ones."
         )
-
-
-def _against_plain_steps(results: Results) -> Iterator[str]:
-    plain = [name for name in ("base", "full") if name in results.timed]
     latency = results.run.values("latency", "variant")
-
-    def speeds(times: pd.Series, names: Sequence[str]) -> str:
-        return " and ".join(f"{significant(times[x] / times['tuned'])}× {x}'s" for x in names)
-
-    milliseconds = significant(results.milliseconds("tuned"))
-    yield f"tuned takes {milliseconds} ms, so its speed is {speeds(latency, plain)}."
-    if len(gains := _cosine_gains(results, "tuned", "base")):
-        cosine = _over_batches(results.cosines["tuned"], ".5f")
-        yield f"tuned's cosine is {cosine}. Less base's, it is {_over_batches(gains)}."
     busy = results.run.values("busy_time", "variant")
-    profiled = [name for name in plain if name in busy]
-    if profiled and "tuned" in busy:
-        shares = ", ".join(f"{busy[x] / latency[x]:.0%} of {x}" for x in (*profiled, "tuned"))
+    profiled = [name for name in ("base", "full", "tuned") if name in busy and name in latency]
+    if shares := [f"{busy[name] / latency[name]:.0%} in {phrase(name)}" for name in profiled]:
+        yield f"The share of a step for which the GPU is busy is {listed(shares)}."
+    if "tuned" not in profiled:
+        return
+    for name in profiled[:-1]:
         yield (
-            f"The GPU is busy for {shares}. By busy time alone, tuned's speed is "
-            f"{speeds(busy, profiled)}."
+            f"Against {phrase(name)}, {phrase('tuned')} is "
+            f"{significant(latency[name] / latency['tuned'])}× as fast, and "
+            f"{significant(busy[name] / busy['tuned'])}× by busy time alone."
         )
 
 
 def _convergence(results: Results, tolerance: float) -> Iterator[str]:
-    free = results.run.values("free_steps_taken", "batch", variant="tuned")
-    nudged = results.run.values("nudged_steps_taken", "batch", variant="tuned")
-    if len(free) > 1:
-        yield (
-            f"Over the batches, tuned takes {free.min():.0f} to {free.max():.0f} free steps, and "
-            f"{nudged.min():.0f} to {nudged.max():.0f} nudged ones. On the batch that is timed, it "
-            f"takes {free.loc[0]:.0f} and {nudged.loc[0]:.0f}."
-        )
-    if len(gains := _cosine_gains(results, "tuned_float64", "tuned")):
-        change = _over_batches(gains)
-        yield f"Run in float64, with the same nudge, tuned's cosine changes by {change}."
     for name in ("tuned", "base"):
-        residual = results.of(name, "true_residual")
+        if pd.isna(residual := results.of(name, "true_residual")):
+            continue
         verdict = "meets" if residual <= tolerance else "misses"
         yield (
-            f"{name} {verdict} the threshold of {tolerance:.0e}: after "
-            f"{results.of(name, 'free_steps_taken'):.0f} steps its residual is {residual:.2e} in "
-            f"float64, and {results.of(name, 'residual'):.2e} as it computes it."
+            f"After {results.of(name, 'free_steps_taken'):.0f} free steps, {phrase(name)} "
+            f"{verdict} the threshold of {scientific(tolerance)}: its residual is "
+            f"{scientific(residual)} in float64, and {scientific(results.of(name, 'residual'))} "
+            "as it computes it."
+        )
+    if len(gains := _cosine_gains(results, "tuned_float64", "tuned")):
+        yield (
+            f"Running {phrase('tuned')} in float64, with the same nudge, changes its cosine by "
+            f"{_over_batches(gains)}."
         )
 
 
 def _peers(results: Results) -> Iterator[str]:
-    cosines = results.cosines
-    if judged := [name for name in results.timed if name in cosines]:
-        front = pareto_front(results.run.values("latency", "variant")[judged], cosines.min())
-        yield f"The Pareto front of time and worst cosine, peers included: {', '.join(front)}."
     memory = results.mebibytes("gradient_memory")
     for name in PEERS:
-        if name in results.timed:
-            cosine = _over_batches(cosines[name], ".5f") if name in cosines else "unknown"
-            time = significant(results.milliseconds(name))
-            text = f"{name} takes {time} ms, and its cosine is {cosine}."
-            if name in memory:
-                text += f" Its gradient needs {significant(memory[name])} MiB."
-            yield text
+        if name not in results.timed:
+            continue
+        facts = [f"takes {significant(results.milliseconds(name))} ms"]
+        if name in memory:
+            facts.append(f"needs {significant(memory[name])} MiB for its gradient")
+        if name in results.cosines:
+            facts.append(f"has a cosine of {_over_batches(results.cosines[name], '.5f')}")
+        yield f"A step of {phrase(name)} {listed(facts)}."
 
 
-def _memory_growth(results: Results) -> Iterator[str]:
-    changes = []
-    for name, memory in results.memory_by_budget().items():
-        if len(memory) == len(results.parameters.memory_steps) > 1:
-            steps = results.run.values("steps_taken", "budget", variant=name)
-            growth = memory.iloc[-1] / memory.iloc[0]
-            changes.append(f"{name} {growth:.3f}× ({steps.min():.0f} to {steps.max():.0f} steps)")
-    if changes:
-        yield f"As the budgets grow, the gradient's peak memory changes: {', '.join(changes)}."
-
-
-def _single_levers(results: Results) -> Iterator[str]:
-    speedups = results.run.values("speedup", "variant")
-    if alone := [f"{name} {speedups[name]:.2f}×" for name in LEVERS if name in speedups]:
-        yield f"Each lever alone, as speed over base: {', '.join(alone)}."
+def _levers_that_change_the_maths(results: Results) -> Iterator[str]:
     alike = results.cosines.filter(_SAME_MATHS_AS_BASE)
     noise = np.fmax(_LEAST_COSINE_CHANGE, (alike.max(axis=1) - alike.min(axis=1)).max())
     for lever, comparisons in _COMPARISONS.items():
         for name, without in comparisons:
             if len(gains := _cosine_gains(results, name, without)):
-                verdict = "improves" if gains.max() > noise else "does not improve"
+                verdict = "is improved" if gains.max() > noise else "is not improved"
                 where = " on some batches only" if gains.min() <= noise < gains.max() else ""
-                change = _over_batches(gains)
-                yield f"{lever} {verdict} the cosine{where}: added to {without}, it gives {change}."
+                yield (
+                    f"The gradient {verdict}{where} by {phrase(lever)}, which changes the cosine "
+                    f"of {phrase(without)} by {_over_batches(gains)}."
+                )
                 break
     if "base" in results.cosines and 1 - results.cosines["base"].min() <= noise:
-        yield "This block settles within base's budget, so it cannot show what t80 or avg are for."
-
-
-def _combined_levers(results: Results) -> Iterator[str]:
-    pairs = results.run.rows("interaction")
-    interacting = pairs[(pairs["low"] > 1) | (pairs["high"] < 1)].sort_values("value")
-    if len(interacting):
-        each = ", ".join(
-            f"{row.variant} {row.value:.2f}× ({row.low:.2f} to {row.high:.2f})"
-            for row in interacting.itertuples()
-        )
         yield (
-            f"{len(interacting)} of {len(pairs)} pairs of levers interact. Their speed, over what "
-            f"their own effects would make it: {each}."
+            "This block settles within the plain budget, so it cannot show what a longer nudged "
+            "phase or averaging is for."
         )
+
+
+def _parity(results: Results) -> Iterator[str]:
     if len(errors := results.run.values("parity_error", "variant")):
+        rounding = results.of("base", "rounding_error")
         yield (
-            f"The levers that keep the maths move the gradient by at most {errors.max():.1e}. "
-            f"Rounding moves base's own by {results.of('base', 'rounding_error'):.1e}."
+            f"The other levers move the gradient by at most {significant(100 * errors.max(), 2)}%, "
+            f"where rounding alone moves it by {significant(100 * rounding, 2)}%."
         )
     if "uncorrected" in results.cosines:
         cosine = _over_batches(results.cosines["uncorrected"], ".3f")
-        yield f"Without the correction, the cosine is {cosine}."
+        yield f"Without the correction for an asymmetric Jacobian, the cosine is {cosine}."
+
+
+def _interactions(results: Results) -> str:
+    pairs = results.run.rows("interaction")
+    interacting = pairs[(pairs["low"] > 1) | (pairs["high"] < 1)].sort_values("value")
+    if interacting.empty:
+        return ""
+    each = [
+        f"{row.value:.2f}× ({row.low:.2f} to {row.high:.2f}) for {label(row.variant)}"
+        for row in interacting.itertuples()
+    ]
+    return (
+        f"The levers interact in {len(interacting)} of {len(pairs)} pairs. Such a pair's speed, "
+        f"over the product of its two levers' own, is {listed(each)}, with 95% intervals."
+    )
 
 
 def _validation_loss(results: Results) -> Iterator[str]:
     losses = results.run.values("validation_loss", "variant").reindex(list(_MODELS))
     if parts := [f"{loss:.3f} {_MODELS[name]}" for name, loss in losses.dropna().items()]:
-        text = f"Validation loss, in nats a byte: {', '.join(parts)}."
-        if as_good := [name for name in ("frozen", "bigram") if losses[name] <= losses["trained"]]:
-            text += f" On this text, the block does not beat {' or '.join(as_good)}."
-        yield text
+        yield f"The validation loss, in nats a byte, is {listed(parts)}."
+    if as_good := [words for name, words in _RIVALS.items() if losses[name] <= losses["trained"]]:
+        yield f"On this text, the trained block does not beat {' or '.join(as_good)}."
 
 
 def _reference(results: Results) -> Iterator[str]:
@@ -206,11 +295,11 @@ def _reference(results: Results) -> Iterator[str]:
         yield f"Late in the free phase, a plain step multiplies the residual by {factor}."
     if pd.notna(untrained := run.value("contraction", variant="fresh")):
         yield (
-            f"Before training, that factor is {untrained:.3f}. After it, the nudge moves the state "
-            f"by {run.value('nudge'):.2%} of its size."
+            f"Before training, a step multiplies the residual by {untrained:.3f}. In the trained "
+            f"block, the nudge moves the state by {run.value('nudge'):.2%} of its size."
         )
     if pd.notna(error := run.value("slope_error")):
-        yield f"The reference agrees with finite differences to {error:.1e}."
+        yield f"The exact gradient agrees with finite differences to {scientific(error)}."
 
 
 def _fastest_peer(results: Results) -> str | None:
@@ -237,5 +326,5 @@ def _over_batches(values: pd.Series, form: str = "+.5f") -> str:
     values = values.dropna()
     # Adding 0 turns a negative zero into a plain one.
     low, high = (format(round(x, 5) + 0, form) for x in (values.min(), values.max()))
-    text = low if low == high else f"{low} to {high}"
+    text = (low if low == high else f"{low} to {high}").replace("-", "\N{MINUS SIGN}")
     return f"{text} over {len(values)} batches" if len(values) > 1 else text

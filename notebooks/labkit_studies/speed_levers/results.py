@@ -10,6 +10,8 @@ from labkit.results import Run
 
 from .configurations import MAIN_COMBINATIONS, main_configurations
 
+_RAISED = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
+
 
 class Results:
     """Times are of the first batch. Cosines are of every batch."""
@@ -17,8 +19,10 @@ class Results:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.parameters = p = SimpleNamespace(**run.record["parameters"])
-        sizes = f"Width {p.width}, {p.heads} heads, batch {p.batch_size} × {p.length}"
-        self.title = f"{sizes}; {run.record['device']}"
+        self.setting = (
+            f"Measured on {run.record['device']}, for one block of width {p.width} with "
+            f"{p.heads} heads, on batches of {p.batch_size} × {p.length} tokens. {self._dtype()}"
+        )
         main = main_configurations(p.configurations)
         first = [name for name in MAIN_COMBINATIONS if name in main]
         self.shown = first + [name for name in main if name not in first]
@@ -44,6 +48,21 @@ class Results:
         groups = rows.groupby("variant", sort=False)
         return {str(name): own.set_index("budget")["value"] for name, own in groups}
 
+    def _dtype(self) -> str:
+        if not self.parameters.device.startswith("cuda"):
+            return "All steps are in float32."
+        return (
+            "Steps are in float32. From Ampere on, their matmuls are in TF32, and tuned steps are "
+            "mostly in float16."
+        )
+
 
 def decimals(number: float | None, places: int = 5) -> str | None:
     return None if pd.isna(number) else f"{number:.{places}f}"
+
+
+def scientific(number: float) -> str:
+    """Write a finite number as in `1.5×10⁻⁴`."""
+    digits, exponent = f"{number:.1e}".split("e")
+    power = f"10{str(int(exponent)).translate(_RAISED)}"
+    return power if digits == "1.0" else f"{digits}×{power}"
