@@ -1,12 +1,25 @@
-"""What work costs: rooflines, counts, a calibrated cost model, and a breakdown by subsystem."""
+"""What work costs: its operations, their floors, their measured times and their predicted ones."""
 
-from .breakdown import SUBSYSTEMS, Breakdown, kernel_breakdown, region
-from .counting import Count, count
+from .counting import Count, Operand, Operation, count
 from .decoder_parity import check_decoder
 from .estimates import Energy, Prediction, Profile
 from .generation import start_generation
 from .model import CostModel
 from .operations import Workload
+from .profiling import (
+    SUBSYSTEMS,
+    Breakdown,
+    Finding,
+    TimeProfile,
+    kernel_breakdown,
+    operator_labels,
+    operator_roofline,
+    operator_times,
+    profile,
+    read_trace,
+    region,
+    subsystem_style,
+)
 from .roofline import Analysis, Roofline
 from .scope import Scope
 
@@ -17,14 +30,24 @@ __all__ = [
     "CostModel",
     "Count",
     "Energy",
+    "Finding",
+    "Operand",
+    "Operation",
     "Prediction",
     "Profile",
     "Roofline",
     "Scope",
+    "TimeProfile",
     "Workload",
     "check_decoder",
     "count",
     "kernel_breakdown",
+    "operator_labels",
+    "operator_roofline",
+    "operator_times",
+    "profile",
+    "read_trace",
     "region",
     "start_generation",
+    "subsystem_style",
 ]

@@ -1,9 +1,15 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
 from support import DEVICES, KERNEL_DEVICE
+from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
+from torch.nn.attention.flex_attention import flex_attention
+from torch.utils.checkpoint import checkpoint
 
 from labkit.bench import peak_memory
 from labkit.cost import count
@@ -78,12 +84,14 @@ def double(x: torch.Tensor) -> torch.Tensor:
 
 
 def triton_sum(x):
-    probes = pytest.importorskip("labkit.kernels.probes")
-    probes.stream(x, x.new_empty(1, dtype=torch.int64), 1)
+    pytest.importorskip("triton")
+    from user_kernel import first_kernel
+
+    first_kernel[(1,)](x)
 
 
 @pytest.mark.parametrize(
-    ("work", "name"), [(double, "labkit_test::double"), (triton_sum, "stream_kernel")]
+    ("work", "name"), [(double, "labkit_test::double"), (triton_sum, "first_kernel")]
 )
 def test_a_kernel_without_a_formula_is_never_a_silent_zero(work, name):
     x = torch.ones(4096, dtype=torch.int32, device=KERNEL_DEVICE)
@@ -118,3 +126,136 @@ def test_a_graphs_replay_makes_the_count_incomplete():
     graph, _ = capture(lambda: x @ x, x.device)
     with pytest.warns(UserWarning, match="CUDA graph"):
         assert not count(lambda: graph.replay()).complete
+
+
+def trained(work):
+    return count(lambda: work().sum().backward())
+
+
+@pytest.mark.parametrize("groups", [1, 4, 32])
+@pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
+def test_a_convolution_with_both_gradients_takes_three_forward_passes(kind, groups):
+    layer = kind(32, 32, 3, padding=1, groups=groups)
+    x = torch.randn(2, 32, 8, 8, requires_grad=True)
+    assert trained(lambda: layer(x)).flops == 221_184 * 32 // groups
+    assert trained(lambda: layer(x.detach())).flops == 147_456 * 32 // groups
+
+
+@pytest.mark.parametrize("device", [*DEVICES, "meta"])
+def test_causal_attention_is_halved_in_its_backward_pass_too(device):
+    length = 128 if device == "cpu" else 2048
+    q, k, v = (torch.zeros(1, 8, length, 64, device=device, requires_grad=True) for _ in range(3))
+    found = trained(lambda: sdpa(q, k, v, is_causal=True))
+    assert found.complete
+    assert found.flops == (3 * 16_908_288 if device == "cpu" else 12_891_193_344)
+    assert found.by_operator["attention_backward"][1] == 8 * q.nbytes
+
+
+def test_a_checkpoint_counts_its_forward_pass_twice():
+    q = torch.zeros(1, 2, 16, 16, requires_grad=True)
+    once = count(sdpa, q, q, q).flops
+    found = trained(lambda: checkpoint(lambda: sdpa(q, q, q), use_reentrant=False))
+    assert found.flops == 4 * once
+
+
+@pytest.mark.parametrize("device", [*DEVICES, "meta"])
+def test_multi_head_attention_does_not_depend_on_the_device(device):
+    layer, x = nn.MultiheadAttention(64, 8, device=device), torch.zeros(512, 1, 64, device=device)
+    mask = torch.zeros(512, 512, device=device)
+    found = count(layer, x, x, x, attn_mask=mask, is_causal=True, need_weights=False)
+    assert found.flops == 50_397_184
+    assert found.bytes == pytest.approx(2.16e6, rel=0.01)
+
+
+def test_work_in_other_threads_is_never_a_silent_zero():
+    x = torch.ones(256, 256)
+
+    def in_a_new_thread():
+        thread = threading.Thread(target=lambda: x @ x)
+        thread.start()
+        thread.join()
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        for work in (in_a_new_thread, lambda: pool.submit(torch.mm, x, x).result()):
+            with pytest.warns(UserWarning, match="threads"):
+                assert not count(work).complete
+
+
+def test_vmap_multiplies_attention_and_a_complex_product_is_four_real_ones():
+    q = torch.zeros(3, 1, 2, 16, 16)
+    assert count(torch.vmap(sdpa), q, q, q).flops == 98_304
+    a, b = (torch.ones(shape, dtype=torch.complex64) for shape in ((8, 16), (16, 4)))
+    assert count(torch.matmul, a, b).flops == 4096
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda cache, at: cache.__setitem__((slice(None), slice(None), at), 0.0),
+        lambda cache, at: cache.index_fill_(2, at, 0.0),
+        lambda cache, at: cache.scatter_(2, at[:, None].expand(2, 4, 512, 16), 0.0),
+    ],
+)
+def test_a_scatter_counts_all_that_it_writes(write, device):
+    cache, at = torch.ones(2, 4, 1024, 16, device=device), torch.arange(512, device=device)
+    assert 262_144 <= count(write, cache, at).bytes < 270_000
+
+
+def test_grouped_experts_count_only_the_weights_that_get_a_row():
+    x, experts = torch.ones(16, 32).bfloat16(), torch.ones(4, 32, 64).bfloat16()
+    ends = torch.tensor([0, 10, 10, 16], dtype=torch.int32)
+    found = count(torch._grouped_mm, x, experts, ends)
+    assert found.flops == 2 * 16 * 32 * 64
+    assert found.bytes == x.nbytes + experts.nbytes // 2 + ends.nbytes + 16 * 64 * 2
+
+
+@pytest.mark.parametrize("device", [*DEVICES, "meta"])
+def test_an_lstm(device):
+    layer, x = nn.LSTM(12, 16, device=device), torch.zeros(10, 1, 12, device=device)
+    assert count(layer, x).flops == 35_840
+
+
+def jagged():
+    return torch.nested.nested_tensor([torch.ones(3, 8), torch.ones(5, 8)], layout=torch.jagged)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda: flex_attention(*[torch.ones(1, 2, 16, 16)] * 3),
+        lambda: F.linear(jagged(), X),
+        lambda: sdpa(*[jagged().unflatten(-1, (1, 8)).transpose(1, 2)] * 3),
+        lambda: torch.cdist(X, X),
+        lambda: torch.cdist(X[:3], X[:3]),
+        lambda: F.bilinear(X, X, torch.ones(2, 8, 8)),
+        lambda: torch.linalg.inv(torch.eye(8)),
+    ],
+)
+def test_an_unusual_product_is_counted_or_missing(work):
+    found = count(work)
+    assert found.flops > 0 or found.missing
+
+
+def test_each_operation_has_its_module_phase_and_shapes():
+    model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Sequential(nn.Linear(16, 4, bias=False)))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def step():
+        model(X).sum().backward()
+        optimizer.step()
+
+    operations = count(step).operations
+    products = [(x.module, x.phase, x.shapes, x.flops) for x in operations if x.flops]
+    assert products == [
+        ("0", "forward", "[16] [100, 8] [8, 16]", 25_600),
+        ("2.0", "forward", "[100, 16] [16, 4]", 12_800),
+        ("2.0", "backward", "[4, 100] [100, 16]", 12_800),
+        ("2.0", "backward", "[100, 4] [4, 16]", 12_800),
+        ("0", "backward", "[16, 100] [100, 8]", 25_600),
+    ]
+    updates = [x for x in operations if x.phase == "optimizer"]
+    assert sum(x.bytes for x in updates) == 3 * sum(x.nbytes for x in model.parameters())
+    assert not nn.modules.module._global_forward_hooks

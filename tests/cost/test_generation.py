@@ -1,15 +1,11 @@
-"""Measuring a model: its times, its energy, and where the time goes."""
-
-import gzip
-import json
+"""Measuring a model: its times and its energy."""
 
 import pytest
 import torch
 from support import DEVICES, TINY
 
 from labkit.bench import samplers
-from labkit.cost import CostModel, kernel_breakdown, region
-from labkit.cost.breakdown import attribute
+from labkit.cost import CostModel
 from labkit.cost.generation import start_generation
 from labkit.decoder import Decoder, transformers_twin
 
@@ -89,73 +85,3 @@ def test_the_counter_and_the_power_sensor_agree():
         (4, "MEASURED"),
     ]
     assert levels[3].joules_per_token == pytest.approx(levels[4].joules_per_token, rel=0.3)
-
-
-def event(cat, name, start, length, correlation=None):
-    fields = {"ph": "X", "cat": cat, "name": name, "ts": start, "dur": length, "tid": 1}
-    return fields | {"args": {"correlation": correlation}}
-
-
-def test_a_trace_by_hand_with_a_gap_an_overlap_and_a_region():
-    events = [
-        event("cuda_runtime", "cudaLaunchKernel", -9, 1, 9),
-        event("kernel", "before_the_run", -5, 2, 9),
-        event("user_annotation", "labkit.whole", 0, 100),
-        event("user_annotation", "region: mine", 1, 6),
-        event("cpu_op", "aten::linear", 2, 4),
-        event("cuda_runtime", "cudaLaunchKernel", 3, 1, 1),
-        event("kernel", "unheard_of", 10, 30, 1),
-        event("cuda_runtime", "cudaGraphLaunch", 8, 1, 2),
-        event("kernel", "attend_kernel", 35, 15, 2),
-        event("kernel", "add_norm_kernel", 60, 5, 2),
-        event("kernel", "store_kv_kernel", 65, 3, 77),
-        event("kernel", "void elementwise<cutlass::bfloat16_t>(int)", 68, 2, 2),
-    ]
-    subsystems, regions, _ = attribute(events, on_gpu=True)
-    assert subsystems == {
-        "linear": 30,
-        "attention": 10,
-        "norm": 5,
-        "cache": 3,
-        "other": 2,
-        "idle": 50,
-    }
-    assert regions == {"mine": 30}
-
-
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("build", [Decoder, transformers_twin])
-def test_every_subsystem_of_a_model_is_found(build, device, tmp_path):
-    model = build(TINY, dtype=torch.bfloat16, device=torch.device(device))
-    run = start_generation(model, 2, 8, 9, graph=False)
-
-    def work():
-        with region("steps"):
-            run.decode()
-
-    found = kernel_breakdown(work, device, model=model, trace=tmp_path / "new" / "trace.json.gz")
-    assert all(time > 0 for time in found.subsystems_us.values())
-    busy = found.total_us - found.subsystems_us["idle"]
-    assert found.regions_us == {"steps": pytest.approx(busy)}
-    assert sum(found.kernels_us.values()) == pytest.approx(busy)
-    trace = json.loads(gzip.decompress((tmp_path / "new" / "trace.json.gz").read_bytes()))
-    assert "region: steps" in {event["name"] for event in trace["traceEvents"]}
-    assert not any(module._forward_hooks for module in model.modules())
-
-
-@pytest.mark.parametrize("name", ["trace.json", "trace.json.gz"])
-def test_a_trace_replaces_only_an_unedited_one_of_labkits(tmp_path, name):
-    def trace(**options):
-        kernel_breakdown(lambda: torch.ones(4).sum(), "cpu", trace=path, **options)
-
-    path, pack = tmp_path / name, gzip.compress if name.endswith(".gz") else bytes
-    path.write_bytes(mine := pack(b'{"traceEvents": []}'))
-    with pytest.raises(ValueError, match="is not a trace as labkit wrote it"):
-        trace()
-    assert path.read_bytes() == mine
-    trace(overwrite=True)
-    trace()
-    content = gzip.decompress(path.read_bytes()) if name.endswith(".gz") else path.read_bytes()
-    path.write_bytes(pack(content.replace(b"aten::sum", b"my own mark")))
-    with pytest.raises(ValueError, match="is not a trace"):
-        trace()

@@ -1,0 +1,125 @@
+"""FLOPs and least traffic of labkit's own Triton kernels.
+
+Each formula takes a launch's arguments as attributes, under the kernel's names for them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import SimpleNamespace as Launch
+
+import numpy as np
+
+from .formulas import tensor_bytes
+
+Work = tuple[float, float]  # FLOPs and bytes
+
+
+def _each_tensor_once(a: Launch) -> Work:
+    return 0, tensor_bytes(vars(a))
+
+
+def _attend(a: Launch) -> Work:
+    """It reads the live keys within its window. Slots that only a mask hides count in full."""
+    ends = np.full(a.batch, a.extra) + (0 if a.lengths is None else np.array(a.lengths.tolist()))
+    firsts = np.zeros_like(ends) if a.leftpad is None else np.array(a.leftpad.tolist())
+    positions = ends[:, None] - a.queries + np.arange(a.queries)  # [B, Sq]
+    seen_from = np.maximum(firsts[:, None], positions - a.left)
+    seen_to = np.minimum(ends[:, None], positions + a.right + 1)
+    pairs = int((seen_to - seen_from).clip(min=0).sum())
+    keys = int((ends - seen_from[:, 0]).clip(min=0).sum())
+    cache_bytes = 2 * keys * (a.HEADS // a.GROUP) * a.DIM * a.k.element_size()
+    return 4 * pairs * a.HEADS * a.DIM, cache_bytes + tensor_bytes((a.q, a.out, a.lse))
+
+
+def _combine_splits(a: Launch) -> Work:
+    """It reads at least one partial result, in float32, for each one that it writes."""
+    return 0, 4 * a.out.numel() + tensor_bytes((a.out, a.lse))
+
+
+def _append(a: Launch) -> Work:
+    rotated = 0 if a.cos is None else 2 * tensor_bytes(a.q)
+    return 0, 2 * tensor_bytes((a.k_new, a.v_new)) + rotated
+
+
+def _add_norm(a: Launch) -> Work:
+    """With a `delta`, the sum is written back to x."""
+    written_back = 0 if a.delta is None else tensor_bytes(a.x)
+    return 0, tensor_bytes(vars(a)) + written_back
+
+
+def _store_kv(a: Launch) -> Work:
+    """It reads all the heads, writes q and k back rotated, and stores k and v."""
+    head_bytes = 2 * a.HALF * a.qkv.element_size()
+    rotated = (a.heads + a.kv_heads) * head_bytes
+    stored = 2 * a.kv_heads * 2 * a.HALF * a.BITS // 8
+    return 0, tensor_bytes(a.qkv) + a.batch * a.tokens * (rotated + stored)
+
+
+def _attend_quantised(a: Launch) -> Work:
+    keys = sum(min(length, a.capacity) for length in a.lengths.tolist())
+    live_share = keys / (len(a.q) * a.capacity)
+    traffic = tensor_bytes(a.q) + live_share * tensor_bytes((a.data, a.scales))
+    return 4 * keys * a.q[0].numel(), traffic
+
+
+def _hrm_linear(a: Launch) -> Work:
+    outputs = a.N // 2 if a.EPILOGUE == "swiglu" else a.N
+    residual = a.N if a.EPILOGUE == "residual" else 0
+    elements = a.N * a.K + a.M * (a.K + outputs + residual)
+    return 2 * a.M * a.N * a.K, elements * a.weights.element_size()
+
+
+def _hrm_attention(a: Launch) -> Work:
+    return 4 * len(a.out) * a.T * a.HEADS * a.HEAD_DIM, tensor_bytes((a.qkv, a.out))
+
+
+def _hrm_head(a: Launch) -> Work:
+    """The projection to q, k and v, and attention."""
+    rows, width = len(a.out), a.HEADS * a.HEAD_DIM
+    flops = 2 * rows * 3 * width * a.K + 4 * rows * a.T * width
+    return flops, rows * a.K * a.weights.element_size() + tensor_bytes((a.weights, a.out))
+
+
+def _hrm_begin(a: Launch) -> Work:
+    return 0, tensor_bytes((a.z_H, a.z_L, a.out_z_H, a.out_z_L, a.x))
+
+
+def _hrm_read_out(a: Launch) -> Work:
+    """Every row goes through the head for tokens, and one of each slot through that for halting."""
+    flops = 2 * a.WIDTH * (a.logits.numel() + a.q.numel())
+    return flops, tensor_bytes(vars(a))
+
+
+def _stream(a: Launch) -> Work:
+    return 0, a.passes * a.blocks * a.BLOCK * a.data.element_size()
+
+
+def _shared_stream(a: Launch) -> Work:
+    """Every program reads all the data."""
+    return 0, len(a.sums) * _stream(a)[1]
+
+
+def _chase(a: Launch) -> Work:
+    return 0, a.hops * a.table.element_size()
+
+
+KERNEL_FORMULAS: dict[str, Callable[[Launch], Work]] = {
+    "labkit.kernels.split_kv.attend.attend_kernel": _attend,
+    "labkit.kernels.split_kv.combine.combine_kernel": _combine_splits,
+    "labkit.kernels.split_kv.append.append_kernel": _append,
+    "labkit.kernels.decoder.pointwise.add_norm_kernel": _add_norm,
+    "labkit.kernels.decoder.pointwise.swiglu_kernel": _each_tensor_once,
+    "labkit.kernels.decoder.pointwise.store_kv_kernel": _store_kv,
+    "labkit.kernels.decoder.quantised.attend_quantised_kernel": _attend_quantised,
+    "labkit.kernels.hrm.linear.linear_kernel": _hrm_linear,
+    "labkit.kernels.hrm.attention.attention_kernel": _hrm_attention,
+    "labkit.kernels.hrm.attention.head_kernel": _hrm_head,
+    "labkit.kernels.hrm.edges.begin_kernel": _hrm_begin,
+    "labkit.kernels.hrm.edges.combine_kernel": _each_tensor_once,
+    "labkit.kernels.hrm.edges.read_out_kernel": _hrm_read_out,
+    "labkit.kernels.probes.stream_kernel": _stream,
+    "labkit.kernels.probes.shared_stream_kernel": _shared_stream,
+    "labkit.kernels.probes.chase_kernel": _chase,
+    "labkit.kernels.probes.smallest_kernel": _each_tensor_once,
+}

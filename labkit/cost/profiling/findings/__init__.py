@@ -1,0 +1,40 @@
+"""What is most worth doing about a profile, and the time that each thing could save."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ....hardware import DeviceSpec
+from ..calls import Timeline
+from ..gaps import length_us, union_us
+from .finding import Finding, duration
+from .fusion import fuse_attention, fuse_chains, fuse_optimizer, unfused_attention
+from .idle import capture_a_graph, overlap_communication, remove_waits
+from .kernels import slow_kernels
+
+__all__ = ["Finding", "duration", "find"]
+
+_LEAST_SHARE = 0.01  # of the whole time, for a saving to be worth a finding
+
+
+def find(timeline: Timeline, spec: DeviceSpec | None, unprofiled_us: float | None) -> list[Finding]:
+    """Return every finding that could save a hundredth of the time, the largest first."""
+    calls = timeline.calls
+    working_us = union_us(timeline.work())
+    total_us = unprofiled_us or length_us(timeline)
+    attention = unfused_attention(calls)
+    in_attention = {call for stretch in attention for call in stretch}
+    others = [call for call in calls if call not in in_attention]
+    found = [*fuse_chains(others), *fuse_attention(attention, spec), *fuse_optimizer(calls)]
+    if timeline.on_gpu:
+        spare_us = None if unprofiled_us is None else max(0, unprofiled_us - working_us)
+        found += [*capture_a_graph(timeline, spare_us), *remove_waits(timeline, spare_us)]
+        found += [*overlap_communication(calls), *slow_kernels(others, spec)]
+
+    worthwhile = []
+    for finding in sorted(found, key=lambda finding: -finding.saving_us):
+        if finding.saving_us > _LEAST_SHARE * total_us:
+            share = min(1, finding.saving_us / total_us)
+            saving = f"It could save {duration(finding.saving_us)}, or {share:.0%} of the time."
+            worthwhile.append(replace(finding, text=f"{finding.text} {saving}"))
+    return worthwhile

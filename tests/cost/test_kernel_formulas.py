@@ -1,0 +1,85 @@
+"""labkit's own kernels count as the plain code that they replace."""
+
+import re
+
+import pytest
+import torch
+from attention_support import ints, normal, use_path
+from support import KERNEL_DEVICE, ROOT, random_batch, random_model
+
+from labkit.attention import flash_attn_with_kvcache
+from labkit.cost import count
+from labkit.cost.counting.kernel_formulas import KERNEL_FORMULAS
+
+pytest.importorskip("triton")
+
+from labkit.hrm import TieredHRM
+from labkit.hrm.packing import geometry_of
+from labkit.kernels import probes
+from labkit.kernels.decoder import fused
+from labkit.kernels.decoder.stored import Stored
+from labkit.kernels.hrm.fused import FusedOps
+from labkit.kernels.hrm.plans import default_plan
+
+
+def test_every_kernel_has_a_formula():
+    kernels = {
+        ".".join([*path.relative_to(ROOT).with_suffix("").parts, name])
+        for path in (ROOT / "labkit" / "kernels").rglob("*.py")
+        for name in re.findall(r"^def (\w+_kernel)\(", path.read_text(), re.MULTILINE)
+    }
+    assert kernels == set(KERNEL_FORMULAS)
+
+
+@pytest.mark.parametrize(
+    ("options", "pairs", "keys"),
+    [
+        ({}, 2 * (100 + 30), 130),
+        ({"causal": True}, 99 + 100 + 29 + 30, 130),
+        ({"window_size": (9, 0)}, 4 * 10, 22),
+    ],
+)
+def test_decode_attention_counts_the_keys_that_it_sees(monkeypatch, options, pairs, keys):
+    use_path("kernel", monkeypatch)
+    with torch.device(KERNEL_DEVICE):
+        q, k, v = normal(batch=2, queries=2, heads=4, kv_heads=2, capacity=128)
+        found = count(flash_attn_with_kvcache, q, k, v, cache_seqlens=ints(100, 30), **options)
+    assert found.complete
+    cache_bytes = 2 * keys * 2 * 64 * 2
+    assert found.by_operator["attend_kernel"] == (4 * pairs * 4 * 64, cache_bytes + 2 * q.nbytes)
+
+
+@torch.no_grad()
+def test_the_tiered_hrm_has_the_flops_of_the_baseline():
+    model = random_model(hidden_size=64, H_cycles=1, L_cycles=1, expansion=6).to(KERNEL_DEVICE)
+    tiered, g = TieredHRM(model), geometry_of(model.config)
+    tiered.operations = lambda batch, positions: FusedOps(g, positions, default_plan(g, 4))
+    batch = random_batch(model, 2)
+    ours = count(tiered.step, tiered.initial_carry(batch), batch)
+    baseline = count(model, model.initial_carry(batch), batch)
+    assert ours.complete and "linear_kernel" in ours.by_operator
+    assert ours.flops == baseline.flops
+    assert 2 * g.width * g.mlp * 3 * 4 < ours.bytes < baseline.bytes
+
+
+def test_the_decoders_kernels_by_hand():
+    with torch.device(KERNEL_DEVICE):
+        x, qkv = torch.ones(3, 32).half(), torch.ones(2, 1, 6, 16).half()
+        data = torch.zeros(2, 2, 1, 8, 16, dtype=torch.int8)
+        stored, lengths = Stored(data, torch.ones(2, 2, 1, 8), 8), ints(2, 4)
+        delta, gain, angles = x.clone(), x[0].clone(), torch.ones(8, 16)
+    assert count(fused.add_norm, x, delta, gain, 0.1).bytes == 4 * x.nbytes + 64
+    assert count(fused.swiglu, x).bytes == 1.5 * x.nbytes
+    stores = count(fused.rotate_and_store, qkv, angles, stored, lengths)
+    assert stores.bytes == qkv.nbytes + 2 * (5 * 32 + 2 * 16)
+    attends = count(fused.attend_stored, qkv[:, 0, :4], stored, lengths)
+    assert attends.by_operator["attend_quantised_kernel"] == (
+        4 * 6 * 4 * 16,
+        256 + 6 * 2 * (16 + 4),
+    )
+
+
+def test_a_probe_counts_each_pass():
+    data = torch.ones(2 * probes.STREAM_BLOCK, dtype=torch.int32, device=KERNEL_DEVICE)
+    sums = data.new_empty(1, dtype=torch.int64)
+    assert count(probes.stream, data, sums, 3).bytes == 3 * data.nbytes
