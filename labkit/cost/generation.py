@@ -13,7 +13,7 @@ from ..bench.memory import peak_memory, storage_bytes
 from ..bench.outcomes import WrongResult
 from ..decoder import Decoder, generate
 from ..errors import whole_number
-from ..hf import cache_name
+from ..hf import cache_name, forked_cache
 from .counting import Count, count
 from .operations import Totals, Workload
 
@@ -165,10 +165,7 @@ class TransformersGeneration:
         return state
 
     def _restarted(self) -> _State:
-        """A step replaces a layer's tensors with longer ones, so the prompt's can be shared."""
-        cache = copy.copy(self._after_prefill.cache)
-        cache.layers = [copy.copy(layer) for layer in cache.layers]
-        return _State(self._after_prefill.token, cache)
+        return _State(self._after_prefill.token, forked_cache(self._after_prefill.cache))
 
 
 Generation = DecoderGeneration | TransformersGeneration

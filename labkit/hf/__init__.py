@@ -1,4 +1,4 @@
-"""From a Hugging Face name or folder to a transformers config, or to the model's tensors.
+"""From a Hugging Face name or folder to a transformers config, a model, or its tensors.
 
 Only JSON and safetensors are read, so nothing of a repository is ever executed or unpickled.
 transformers is imported when a config is first made.
@@ -6,14 +6,17 @@ transformers is imported when a config is first made.
 
 from .configs import read_config, read_settings
 from .files import ModelFiles, Unavailable, find_files
-from .models import cache_name
+from .models import build_model, cache_name, forked_cache, load_model
 from .tensors import read_tensors
 
 __all__ = [
     "ModelFiles",
     "Unavailable",
+    "build_model",
     "cache_name",
     "find_files",
+    "forked_cache",
+    "load_model",
     "read_config",
     "read_settings",
     "read_tensors",

@@ -7,6 +7,8 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from huggingface_hub.errors import StrictDataclassError
+
 from .files import ModelFiles, find_files, read_json
 
 if TYPE_CHECKING:
@@ -44,4 +46,7 @@ def read_config(model: str | os.PathLike[str] | Mapping[str, Any]) -> PreTrained
         )
     # AutoConfig.from_pretrained would refuse a file with a byte-order mark, and keep these.
     kept = {key: value for key, value in settings.items() if not key.endswith(_CHOOSES_CODE)}
-    return AutoConfig.for_model(**copy.deepcopy(kept))  # a config edits the dicts that it is given
+    try:
+        return AutoConfig.for_model(**copy.deepcopy(kept))  # a config edits the dicts it is given
+    except StrictDataclassError as error:
+        raise ValueError(f"transformers refuses the config: {error.__cause__ or error}") from None

@@ -1,11 +1,69 @@
-"""Where transformers' models differ in how they are called."""
+"""Build a transformers model, and know where such models differ in how they are called."""
 
 from __future__ import annotations
 
+import copy
 import inspect
+from collections.abc import Mapping
 from typing import Any
+
+import torch
+
+from .configs import read_config, read_settings
+from .files import ModelFiles, hub_errors_explained
+
+
+def build_model(settings: Mapping[str, Any], dtype: torch.dtype, device: torch.device) -> Any:
+    """Build the model that a config.json's `settings` describe, with random weights.
+
+    It is in evaluation mode, on `device`, and its floating-point weights are of `dtype`.
+    """
+    config = read_config(settings)
+    with device:
+        return _model_class(config)._from_config(config, dtype=dtype).eval()
+
+
+def load_model(files: ModelFiles, dtype: torch.dtype, device: torch.device) -> Any:
+    """As `build_model`, with the weights in the model's safetensors files.
+
+    A quantised checkpoint is refused, since its settings choose kernels to download and run.
+    """
+    settings = read_settings(files)
+    if settings.get("quantization_config"):
+        raise ValueError(f"{files.name} is quantised, and only plain weights can be loaded")
+    config = read_config(settings)
+    place = files.repository or files.config_path.parent
+    with hub_errors_explained("its safetensors"):
+        model = _model_class(config).from_pretrained(
+            place, config=config, dtype=dtype, revision=files.commit, use_safetensors=True
+        )
+    return model.to(device).eval()
 
 
 def cache_name(model: Any) -> str:
     """Return the name of the argument by which a transformers model takes its KV cache."""
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
+def forked_cache(cache: Any) -> Any:
+    """Return a copy of a model's default `cache`, which a step can extend while the original stays.
+
+    A step replaces a layer's tensors with longer ones, so the two share all that they hold.
+    """
+    fork = copy.copy(cache)
+    fork.layers = [copy.copy(layer) for layer in cache.layers]
+    return fork
+
+
+def _model_class(config: Any) -> Any:
+    """The class that the config names, if it is transformers' own for that kind of config."""
+    import transformers
+
+    for name in config.architectures or ():
+        named = getattr(transformers, str(name), None)
+        if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
+            return named
+    for classes in (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_MAPPING):
+        if type(config) in classes:
+            return classes[type(config)]
+    raise ValueError(f"transformers has no model for a config of the type {config.model_type}")

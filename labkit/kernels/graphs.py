@@ -23,9 +23,10 @@ def capture(
     reset: Callable[[], object] = lambda: None,
     pool: Any = None,
 ) -> tuple[torch.cuda.CUDAGraph, T]:
-    """Run `work` once to compile it, then capture it, each after `reset`.
+    """Run `work` once to compile it, then capture it on `device`, each after `reset`.
 
-    Each replay overwrites the result. Graphs with one `pool` share their memory.
+    Returns the graph and the result. Each replay overwrites that result.
+    Graphs with one `pool` share their memory.
     """
     with torch.cuda.device(device):
         reset()
