@@ -11,6 +11,7 @@ import pandas as pd
 
 from ..results.identity import differences
 from ..results.points import describe
+from ..results.races import is_race
 from ..results.reader import read_record, read_rows
 from ..results.rows import COLUMNS, FAULTS
 from .gate import Comparison
@@ -57,6 +58,8 @@ def compare_folders(
     if not 0 <= tolerance_pct < math.inf:
         raise ValueError(f"the tolerance must be a percentage from 0, not {tolerance_pct}")
     a, b = _by_study(before), _by_study(after)
+    if _is_one_race(a) and _is_one_race(b):  # whose names are only those of their folders
+        b = dict(zip(a, b.values(), strict=True))
     if not a.keys() & b.keys():
         raise ValueError(f"A has {', '.join(a)} and B has {', '.join(b)}: no study is in both")
     pairs = [pair for name in a | b for pair in _pairs(name, a.get(name, []), b.get(name, []))]
@@ -98,6 +101,10 @@ def _by_study(folders: Sequence[Path]) -> dict[str, list[_Run]]:
         if not any((other.record, other.rows) == (run.record, run.rows) for other in runs):
             runs.append(run)
     return found
+
+
+def _is_one_race(studies: dict[str, list[_Run]]) -> bool:
+    return len(studies) == 1 and all(is_race(runs[0].record) for runs in studies.values())
 
 
 def _read(folder: Path) -> _Run:

@@ -18,6 +18,7 @@ from matplotlib.ticker import MaxNLocator
 from ..paths import shell_path
 from ..results import Run
 from ..results.exports import Kept, write_exports
+from ..results.races import is_race
 from ..results.reader import has_chosen_points
 from ..results.rows import COLUMNS, RECORD, point_cell
 from .charts import draw_points, legend, new_figure
@@ -153,6 +154,8 @@ class View:
         return write_exports(out, files, "plot_", overwrite=overwrite)  # no other command's lists
 
     def _measuring(self, notebook: str, options: Sequence[str]) -> list[str]:
+        if is_race(self.run.record):
+            return ["# Run the script or cell that called labkit.race."]
         given = [*parameter_words(self.run.record), *options]
         if not has_chosen_points(self.run.record):
             return [shlex.join(["labkit", "run", notebook, *given, "-p", "suites", self.suite])]

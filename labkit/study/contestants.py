@@ -74,7 +74,7 @@ def track_contestants(study: Study, contestants: Sequence[Contestant]) -> None:
     """
     if contestants:
         listing = "\n".join(f"{each.name} {each.source_hash}" for each in contestants)
-        study.track(PARAMETER, listing.encode())  # type: ignore[arg-type]
+        study.track(PARAMETER, listing.encode())
 
 
 def checked_tolerance(name: str, tolerance: Any) -> float | None:

@@ -6,9 +6,7 @@ import contextlib
 import copy
 import itertools
 import json
-import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from datetime import UTC, datetime
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -20,11 +18,11 @@ from IPython.display import Image, Markdown, display
 from matplotlib.figure import Figure
 
 from ..bench.progress import in_live_notebook, say
+from ..bench.racing import seed_device
 from ..bench.sweep import POINT_LIMIT, Measure
 from ..errors import Refused
-from ..hardware.device import device_name, resolve_device
-from ..hardware.sensors import driver_version
-from ..paths import new_out, public_text, public_value
+from ..hardware.device import resolve_device
+from ..paths import new_out, public_text
 from ..report.contents import CONTENTS, render_contents
 from ..report.figure_files import figure_files
 from ..report.latex import Latex, latex_label
@@ -37,7 +35,7 @@ from ..results.points import distinct_points
 from ..results.reader import STUDY_NAME, check_run, read_record
 from ..results.rows import ARTIFACTS
 from ..results.values import Point
-from . import context, fingerprint, provenance
+from . import context, fingerprint
 from .cells import check_injected
 from .endings import RunFailed, closing_message, conclude
 from .executor import Executor, Opening, Sweep
@@ -46,6 +44,7 @@ from .import_path import use_own_studies
 from .notebook_code import sweep_statements
 from .parameters import Param, common_parameters, resolve
 from .run_folder import RunFolder
+from .run_record import as_stored, new_record
 from .watching import Watcher, watch
 
 # These say where and how much to run, not what a result is, so they may change on resuming.
@@ -110,7 +109,7 @@ class Study:
         self._run_folder = RunFolder(
             self.folder, self._open, measuring=self.measuring, overwrite=values["overwrite"]
         )
-        self._tracked: dict[str, Path] = {}
+        self._tracked: dict[str, Path | bytes] = {}
         self._cell_failed = False
         self._paragraphs: list[str] | None = None  # of the findings
         self._warnings_in_findings = 0
@@ -129,10 +128,10 @@ class Study:
         except (ValueError, OSError) as error:
             raise Refused(str(error)) from None
 
-    def track(self, name: str, file: Path) -> None:
+    def track(self, name: str, file: Path | bytes) -> None:
         """Before the first sweep: record the hash of an input that no parameter names by itself.
 
-        The run then resumes only while that file is unchanged.
+        The run then resumes only while that file, or that content, is unchanged.
         """
         self._tracked[name] = file
 
@@ -158,10 +157,7 @@ class Study:
         sweep = Sweep(suite, points, list(compared), self._suite_hash(measure))
 
         def seeded(**point: Any) -> Any:  # a resumed point draws what it would have drawn
-            # torch.manual_seed takes a millisecond over the kinds of device that are not in use.
-            torch.default_generator.manual_seed(self.parameters.seed)
-            if self.device.type != "cpu":
-                getattr(torch, self.device.type).manual_seed(self.parameters.seed)
+            seed_device(self.device, self.parameters.seed)
             return measure(**point)
 
         on_gpu = self.device.type == "cuda"
@@ -282,22 +278,8 @@ class Study:
     def _record(self) -> dict[str, Any]:
         """What run.json says of a new run."""
         values = _without_controls(vars(self.parameters))
-        drivers = {"cuda": torch.version.cuda, "driver": driver_version(self.device)}
-        return {
-            "study": self.name,
-            "preset": values["preset"],
-            "parameters": _as_stored(values),
-            "given": sorted(self.given - {*_CONTROLS, "preset", "device"}),
-            "files": provenance.input_hashes(values | self._tracked),
-            "device": device_name(self.device),
-            "threads": None if self.device.type == "cuda" else torch.get_num_threads(),
-            "versions": provenance.library_versions() | drivers,
-            "git_commit": provenance.git_commit(),
-            "code_hash": fingerprint.harness_hash(),
-            "seed": values["seed"],
-            "started": datetime.now(UTC).isoformat(timespec="seconds"),
-            "id": uuid.uuid4().hex,
-        }
+        given = self.given - {*_CONTROLS, "preset", "device"}
+        return new_record(self.name, values, given, self._tracked, self.device)
 
     def _recorded_values(self, values: dict[str, Any]) -> dict[str, Any]:
         """The parameters of the recorded run. Any that the user gave must agree with them."""
@@ -306,7 +288,7 @@ class Study:
             raise Refused(f"{values['recorded']} is a run of {record['study']}, not of {self.name}")
         stored = record["parameters"]
         for key in sorted(self.given - set(_CONTROLS)):
-            if _as_stored(values[key]) not in (stored.get(key), _as_stored(stored.get(key))):
+            if as_stored(values[key]) not in (stored.get(key), as_stored(stored.get(key))):
                 raise Refused(f"{key} was {stored.get(key)} in the recorded run; leave it unset")
         return {key: stored[key] for key in _without_controls(values) if key in stored}
 
@@ -359,8 +341,3 @@ def _checked_points(suite: str, points: Iterable[Point], compared: Sequence[str]
 
 def _without_controls(values: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if key not in _CONTROLS}
-
-
-def _as_stored(value: Any) -> Any:
-    """Return a value as it comes back from run.json."""
-    return json.loads(json.dumps(public_value(value), default=str))

@@ -92,6 +92,12 @@ def test_racing_again_measures_afresh_and_keeps_the_earlier_race(tmp_path):
     assert "broke" in set(compare_folders([earlier.folder], [second.folder], 3).rows["verdict"])
 
 
+def test_two_races_are_compared_whatever_their_folders_are_called():
+    before, after = (run_race({"mine": PAIR["mine"]}, out).folder for out in ("old", "new"))
+    rows = compare_folders([before], [after], 3).rows
+    assert rows[rows["metric"] == "latency"]["ratio"].notna().tolist() == [True, True]
+
+
 def test_a_module_that_was_edited_since_its_import_is_refused(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     file = tmp_path / "edited_kernel.py"
