@@ -2,191 +2,238 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from labkit.report import RESOLUTION, geomean, significant, span_of, tally
+from labkit.report import geomean, significant, span_of
 
-from .results import PEERS, PHASES, UNCAPPED, Results, comparable
-
-
-class _Verdict(NamedTuple):
-    context: int
-    text: str  # such as "cudnn leads"
-    margin: float = np.nan  # the leader's speed over the next backend's
+from . import leaders, words
+from .results import MASKED, MODEL_VARIANTS, PHASES, ModelRatio, Results
+from .words import count_of_wins, listed, mean_speed, name_of, peer_name
 
 
 def paragraphs(results: Results) -> Iterator[str]:
-    """The recommendation first, then each phase, the caveats of this run, and the whole model."""
-    if results.layer_batch_sizes:
-        yield f"{results.caption(PHASES, why_random=True)}."
-        advice = [_recommendation(results, phase) for phase in PHASES if results.batch_sizes(phase)]
-        yield f"Recommendation: {'; '.join(advice)}."
-    if len(ratios := _decode_speedups(results)):
-        yield (
-            f"In decode attention alone, labkit is {geomean(ratios['value']):.2f}× as fast as the "
-            "best other backend of each point, as a geometric mean "
-            f"({span_of(ratios['value'], unit='×')}): {tally(ratios)}."
-        )
-    if _is_bare(results):
+    """The answer, the contestants, the whole model and the prefill; then the details."""
+    ours = [ratio for ratio in results.model_ratios if ratio.variant in MODEL_VARIANTS]
+    contestants = results.contestants(*PHASES, "whole_model")
+    groups = [
+        _answer(results),
+        *(_contestant(results, name) for name in contestants if results.stem_of(name) == name),
+        _whole_model(results, ours),
+        _choices(results),
+        *(_phase(results, x, size) for x in PHASES for size in results.batch_sizes(x)),
+        _longest_steps(results, ours),
+        _step_memory(results),
+        _scope(results),
+    ]
+    texts = [text for sentences in groups if (text := " ".join(sentences))]
+    yield from texts or ["This run timed no backend, so it recommends none."]
+
+
+def numbers(results: Results) -> dict[str, Any]:
+    """The headline numbers, by the name of their macro. A contestant's begin with its name."""
+    found: dict[str, Any] = {}
+    for variant, peer, rows in results.model_ratios:
+        owner = "" if variant in MODEL_VARIANTS else f"{variant}_"
+        found[f"{owner}speedup_over_{peer}"] = f"{geomean(rows['value']):.3f}"
+        found[f"{owner}least_speedup_over_{peer}"] = f"{rows['value'].min():.3f}"
+    found["transformers_version"] = results.transformers_version  # to cite beside a ratio over sdpa
+    if len(ratios := _speedups(results, "decode", "labkit")):
+        found["decode_attention_speedup"] = geomean(ratios["value"])
+    for phase in PHASES:
+        for name in results.contestants(phase):
+            for metric in ("attention_speedup", "attention_speedup_over_labkit"):
+                if len(ratios := _speedups(results, phase, name, metric)):
+                    found[f"{name}_{phase}_{metric}"] = geomean(ratios["value"])
+            found[f"{name}_{phase}_error"] = results.worst_error(name, phase)
+    for name in results.contestants("whole_model"):
+        found[f"{name}_logit_error"] = results.worst_error(name, "whole_model")
+    return found
+
+
+def _speedups(
+    results: Results, phase: str, variant: str, metric: str = "attention_speedup"
+) -> pd.DataFrame:
+    return results.run.rows(metric, suite=phase, variant=variant)
+
+
+def _answer(results: Results) -> Iterator[str]:
+    """What to use in each phase, and how labkit stands against its strongest peer."""
+    if not results.layer_batch_sizes:
+        return
+    phases_of: dict[str, list[str]] = {}
+    for phase in filter(results.batch_sizes, PHASES):
+        best = leaders.recommended(results, phase)
+        phases_of.setdefault(name_of(results, best) if best else "no backend", []).append(phase)
+    advice = [f"{name} for {listed(phases)}" for name, phases in phases_of.items()]
+    among = ", of the built-in backends" if results.contestants(*PHASES) else ""
+    where = f"{results.run.record['device']} in {results.parameters['dtype']}"
+    yield f"For {words.model_name(results)} on {where}, use {listed(advice)}{among}."
+    if len(_speedups(results, "decode", "labkit")):
+        yield from _against_the_best(results, "decode", "labkit")
+        yield from words.caveats(results)
+    if results.is_bare:
         yield (
             "The model's own layer did not run. Any bias, sink, softcap or window of it is left "
             "out, so this may be a different computation, which not every backend can do for it."
         )
-    for phase in PHASES:
-        for batch_size in results.batch_sizes(phase):
-            if text := " ".join(_phase_sentences(results, phase, batch_size)):
-                yield text
-    if results.run.rows("latency")["variant"].str.endswith(UNCAPPED).any():
-        yield "The uncapped variants leave out the softcap, so they are a different computation."
-    if left_out := [x for x in results.all_backends if x not in results.parameters["backends"]]:
-        yield f"Not among the backends of this run: {', '.join(left_out)}."
-    if not results.on_cuda:
-        yield "Off CUDA, labkit is its torch path, and no figure here says how its kernel does."
-    if results.model_batch_sizes:
-        yield from _model_speeds(results)
-        yield from _model_memory(results)
 
 
-def numbers(results: Results) -> dict[str, Any]:
-    """The headline numbers, by the name of their macro."""
-    found: dict[str, Any] = {}
-    for metric, peer in PEERS.items():
-        if len(ratios := results.run.rows(metric, suite="whole_model")["value"]):
-            found[f"speedup_over_{peer}"] = f"{geomean(ratios):.3f}"
-            found[f"least_speedup_over_{peer}"] = f"{ratios.min():.3f}"
-    found["transformers_version"] = results.transformers_version  # to cite beside a ratio over sdpa
-    if len(ratios := _decode_speedups(results)["value"]):
-        found["decode_attention_speedup"] = geomean(ratios)
-    return found
-
-
-def _decode_speedups(results: Results) -> pd.DataFrame:
-    return results.run.rows("attention_speedup", suite="decode", variant="labkit")
-
-
-def _is_bare(results: Results) -> bool:
-    rows = results.run.results
-    return "source" in rows and bool((rows["source"] == "bare_sdpa").any())
-
-
-def _recommendation(results: Results, phase: str) -> str:
-    """Of the backends that ran at the most points, the one that is nearest the fastest overall."""
-    alone = comparable(results.by_point(phase, "attention_latency"))
-    if alone.empty:
-        return f"for {phase}, none: no backend that was tried computes this layer"
-    candidates = alone.columns[alone.count() == alone.count().max()]
-    slowdowns = alone[candidates].div(alone.min(axis=1), axis=0)
-    best = slowdowns.apply(geomean).idxmin()
-    layer = results.by_point(phase, "latency").loc[alone.index, alone.columns]
-    worst_loss = (layer[best] / layer.min(axis=1)).max() - 1
-    if worst_loss:
-        standing = f"at most {max(worst_loss, 0.001):.1%} behind the fastest"
-    else:
-        standing = "the fastest at every point"
-    return f"for {phase}, {best}, with which the layer is {standing}"
-
-
-def _phase_sentences(results: Results, phase: str, batch_size: int) -> Iterator[str]:
-    alone = comparable(results.wide(phase, "attention_latency", batch_size))
-    if alone.empty:
+def _against_the_best(results: Results, phase: str, variant: str) -> Iterator[str]:
+    """A variant's attention over that of each point's best other built-in backend, by name."""
+    ratios = _speedups(results, phase, variant)
+    if ratios.empty:
         return
-    ratios = results.rows(phase, "attention_speedup", batch_size)
-    yield f"{phase.capitalize()} at batch {batch_size}: {'; '.join(_leaders(alone, ratios))}."
+    peers = ratios["note"].str.extract(r"^over ([^;]+)")[0].value_counts()
+    peer = "the best other backend"
+    if variant not in results.all_backends:
+        peer = "the best built-in backend"
+    elif results.contestants(phase):
+        peer = "the best other built-in backend"
+    if len(peers) == 1:
+        peer += f", {name_of(results, peers.index[0])}"
+    elif len(peers):
+        peer += f" at each point, most often {name_of(results, peers.index[0])}"
+    yield f"In {phase} attention alone, {name_of(results, variant)} is {mean_speed(ratios, peer)}."
+    yield count_of_wins(ratios)
 
-    longest = alone.index[-1]
-    winner = alone.loc[longest].idxmin()
-    yield from _crossover(alone, ratios[ratios["variant"] == winner], winner)
-    share = (alone[winner] / results.wide(phase, "latency", batch_size)[winner]).dropna()
-    if not _is_bare(results) and (where := _where_it_passes_one(2 * share)):
+
+def _choices(results: Results) -> Iterator[str]:
+    """Why each phase's backend is recommended. labkit's decode is in the answer already."""
+    for phase in PHASES:
+        if best := leaders.recommended(results, phase):
+            if (phase, best) != ("decode", "labkit"):
+                yield from _against_the_best(results, phase, best)
+            yield leaders.standing(results, phase, best)
+
+
+def _contestant(results: Results, variant: str) -> Iterator[str]:
+    """All that the run says of one contestant, with its errors."""
+    for phase in reversed(PHASES):
+        if variant in results.contestants(phase):
+            yield from _contestant_in_layer(results, phase, variant)
+    if variant in results.contestants("whole_model"):
+        yield from _contestant_in_model(results, variant)
+    rows = results.run.results
+    is_own = rows["variant"].isin([variant, variant + MASKED])
+    if (rows["status"][is_own] == "wrong").any():
+        yield "These figures leave out the points at which it failed its check."
+
+
+def _contestant_in_model(results: Results, variant: str) -> Iterator[str]:
+    ratios = [x for x in results.model_ratios if results.stem_of(x.variant) == variant]
+    yield from _model_speeds(results, ratios)
+    if not ratios:
+        yield _without_a_ratio(results, "whole_model", "tpot", variant)
+    step = results.run.rows("step_memory", suite="whole_model", variant=variant)["value"]
+    if len(step):
+        yield f"A step takes {span_of(step, 2**-20)} MiB beyond the weights and the cache."
+    if pd.notna(error := results.worst_error(variant, "whole_model")):
+        yield f"The logits' relative error against eager attention is at most {error:.2g}."
+
+
+def _contestant_in_layer(results: Results, phase: str, variant: str) -> Iterator[str]:
+    if len(_speedups(results, phase, variant)):
+        yield from _against_the_best(results, phase, variant)
+    else:
+        yield _without_a_ratio(results, phase, "latency", variant)
+    over_labkit = _speedups(results, phase, variant, "attention_speedup_over_labkit")
+    if len(over_labkit):
+        yield f"It is {mean_speed(over_labkit, name_of(results, 'labkit'))}."
+    if pd.notna(error := results.worst_error(variant, phase)):
+        yield f"Its relative error against float32 is at most {error:.2g} there."
+
+
+def _without_a_ratio(results: Results, suite: str, metric: str, variant: str) -> str:
+    """For a variant that had no peer, or that has only its times."""
+    times = results.run.rows(metric, suite=suite, variant=variant)["value"]
+    name = name_of(results, variant)
+    work = "a decode step of the whole model" if suite == "whole_model" else f"the layer's {suite}"
+    if times.empty:
+        return f"{name} was not timed in {work}, for the reasons under Not measured."
+    return f"With {name}, {work} takes {span_of(times)} µs."
+
+
+def model_speed(results: Results, ratio: ModelRatio) -> str:
+    """A sentence on one of the whole model's ratios."""
+    speed = mean_speed(ratio.rows, peer_name(results, ratio.peer), decimals=3)
+    return f"In a decode step of the whole model, {name_of(results, ratio.variant)} is {speed}."
+
+
+def _model_speeds(results: Results, ratios: list[ModelRatio]) -> Iterator[str]:
+    for index, ratio in enumerate(ratios):
+        if index == 0:
+            yield model_speed(results, ratio)
+        else:
+            speed = mean_speed(ratio.rows, peer_name(results, ratio.peer), decimals=3)
+            yield f"{name_of(results, ratio.variant)} is {speed}."
+        yield count_of_wins(ratio.rows)
+
+
+def _whole_model(results: Results, ratios: list[ModelRatio]) -> Iterator[str]:
+    yield from _model_speeds(results, ratios)
+    if ratios and not len(_speedups(results, "decode", "labkit")):  # or the answer has said it
+        yield words.setting(results, ["whole_model"])
+
+
+def _phase(results: Results, phase: str, batch_size: int) -> Iterator[str]:
+    if not (longest := leaders.fastest_at_longest(results, phase, batch_size)):
+        return
+    winner, context = longest
+    verdicts = leaders.leaders(results, phase, batch_size)
+    yield f"In {phase} attention at batch {batch_size}, {verdicts}."
+    yield from leaders.crossover(results, phase, batch_size, winner)
+    share = leaders.attention_share(results, phase, batch_size, winner)
+    if not results.is_bare and (where := leaders.where_it_passes_one(2 * share)):
         yield f"Attention passes half of the layer's time {where}."
     if results.roofs:
-        point = results.roofline_point(phase, batch_size, winner, longest)
-        limit = "arithmetic peak" if point.bound == results.roof.tflops else "bandwidth"
-        reached = significant(100 * point.rate / point.bound, 2)
-        yield (
-            f"At {longest:,} tokens, {winner} does {significant(point.intensity)} FLOPs a byte, so "
-            f"its roof is the {limit}, of which it reaches {reached}%."
+        point = results.roofline_point(phase, batch_size, winner, context)
+        nearness = leaders.nearness_to_roof(results, phase, batch_size, winner, context)
+        yield f"At {context:,} tokens, {nearness}, at {significant(point.intensity)} FLOPs a byte."
+
+
+def _longest_steps(results: Results, ratios: list[ModelRatio]) -> Iterator[str]:
+    said = None
+    for variant, peer, rows in ratios:
+        longest = rows["context"].max()
+        at_longest = rows[rows["context"] == longest].itertuples()
+        speeds = listed(f"{row.value:.3f}× at batch {row.batch_size:.0f}" for row in at_longest)
+        opening = (
+            "That" if longest == said else f"At {longest:,.0f} tokens, the whole-model speedup"
         )
+        said = longest
+        pair = f"{name_of(results, variant)} over {peer_name(results, peer)}"
+        yield f"{opening} of {pair} is {speeds}."
 
 
-def _leaders(alone: pd.DataFrame, ratios: pd.DataFrame) -> Iterator[str]:
-    """A clause for each stretch of contexts that have the same verdict."""
-    for text, group in itertools.groupby(_verdicts(alone, ratios), key=lambda x: x.text):
-        stretch = pd.DataFrame(group)
-        first, last = stretch["context"].iloc[[0, -1]]
-        where = f"{first:,}" if first == last else f"{first:,} to {last:,}"
-        margins = stretch["margin"]
-        by = f", by {span_of(margins, unit='×')}" if margins.notna().all() else ""
-        yield f"at {where} tokens {text}{by}"
-
-
-def _verdicts(alone: pd.DataFrame, ratios: pd.DataFrame) -> Iterator[_Verdict]:
-    """For each context, the fastest backend and its margin, or the two that are level."""
-    ratios = ratios.set_index(["context", "variant"])
-    for context, times in alone.iterrows():
-        fastest, *others = times.dropna().sort_values().index
-        if not others:
-            yield _Verdict(context, f"only {fastest} ran")
-        elif ratios["low"][context, fastest] > RESOLUTION:
-            yield _Verdict(context, f"{fastest} leads", ratios["value"][context, fastest])
-        else:
-            yield _Verdict(context, f"{' and '.join(sorted([fastest, others[0]]))} are level")
-
-
-def _crossover(alone: pd.DataFrame, ratios: pd.DataFrame, winner: str) -> Iterator[str]:
-    """Where the backend that wins at the longest context, whose `ratios` these are, gets ahead."""
-    behind = ratios[ratios["high"] < 1 / RESOLUTION]
-    if len(behind) and ratios["low"].iloc[-1] > RESOLUTION:
-        earlier_leader = alone.loc[behind["context"].iloc[-1]].idxmin()
-        if where := _where_it_passes_one((alone[earlier_leader] / alone[winner]).dropna()):
-            yield f"Crossover: {winner} overtakes {earlier_leader} {where}."
-    elif len(alone) > 1 and len(ratios) and behind.empty:
-        yield f"There is no crossover: {winner} is never behind."
-
-
-def _where_it_passes_one(ratio: pd.Series) -> str:
-    """Where a ratio by context rises past 1 for good, or nothing if it does not."""
-    below = ratio.index[ratio <= 1]
-    if below.empty or below[-1] == ratio.index[-1]:
-        return ""
-    low = below[-1]
-    high = ratio.index[ratio.index > low][0]
-    crossing = np.exp(np.interp(0, np.log([ratio[low], ratio[high]]), np.log([low, high])))
-    rounded = float(f"{crossing:.2g}")
-    return f"between {low:,} and {high:,} tokens (near {rounded:,.0f})"
-
-
-def _model_speeds(results: Results) -> Iterator[str]:
-    for metric, peer in PEERS.items():
-        ratios = results.run.rows(metric, suite="whole_model")
-        if ratios.empty:
-            continue
-        longest = ratios["context"].max()
-        at_longest = ", ".join(
-            f"{row.value:.3f}× at batch {row.batch_size:.0f}"
-            for row in ratios[ratios["context"] == longest].itertuples()
-        )
-        yield (
-            f"In the whole model, {ratios['variant'].iloc[0]} is {geomean(ratios['value']):.3f}× "
-            f"as fast as {results.with_version(peer)} as a geometric mean, and "
-            f"{ratios['value'].min():.3f}× at least: {tally(ratios)}. "
-            f"At {longest:,.0f} tokens it is {at_longest}."
-        )
-
-
-def _model_memory(results: Results) -> Iterator[str]:
+def _step_memory(results: Results) -> Iterator[str]:
     step_mib = results.by_point("whole_model", "step_memory") / 2**20
-    for peer in ("sdpa_best", "sdpa"):
-        both = step_mib.reindex(columns=["labkit", peer]).dropna()
-        if len(both):
-            higher = (both["labkit"] > both[peer]).sum()
-            yield (
-                f"Beyond the weights and the cache, a step takes {span_of(both['labkit'])} MiB "
-                f"with labkit and {span_of(both[peer])} MiB with {results.with_version(peer)}. "
-                f"labkit's peak is the higher at {higher} of {len(both)} points."
-            )
+    if "labkit" not in step_mib:
+        return
+    labkit = name_of(results, "labkit")
+    peers = [peer for peer in ("sdpa_best", "sdpa") if peer in step_mib]
+    sizes = [f"{span_of(step_mib[x])} MiB with {peer_name(results, x)}" for x in ["labkit", *peers]]
+    yield f"Beyond the weights and the cache, a step of the whole model takes {listed(sizes)}."
+    for peer in peers:
+        higher = (step_mib["labkit"] > step_mib[peer]).sum()
+        more = f"more with {labkit} than with the {name_of(results, peer)}"
+        if higher:
+            yield f"It takes {more} at {higher} of the {len(step_mib)} points."
+        else:
+            yield f"It never takes {more}."
+
+
+def _scope(results: Results) -> Iterator[str]:
+    """What was timed, and what was not."""
+    if results.layer_batch_sizes:
+        yield f"The layer that was timed is from {words.origin(results)}."
+        yield from words.conditions(results, PHASES)
+    if set(results.uncapped) & set(results.variants(*PHASES)):
+        yield "A backend without the softcap does a different computation, and is not recommended."
+    left_out = [x for x in results.all_backends if x not in results.parameters["backends"]]
+    if left_out and results.layer_batch_sizes:
+        yield f"This run did not try {listed(name_of(results, x) for x in left_out)}."
+    if "sdpa_best" in results.variants("whole_model"):
+        yield words.best_sdpa(results)

@@ -12,10 +12,12 @@ from typing import Any
 import torch
 
 from labkit.attention.backends import SDPA, Form
-from labkit.bench import Timing, failure_row, peak_memory, time_variants
+from labkit.bench import Timing, failure_row, peak_memory, time_variants, unsupported_on_error
 from labkit.results import Row
+from labkit.study import Contestant
 
 from .calls import Attend
+from .contestants import ContestantAttention
 from .forms import able_forms, fastest
 from .parity import check, with_loud_edges
 from .proof import kernel_that_ran, synchronises
@@ -72,19 +74,25 @@ class LayerPoint:
 
         Raises `Unsupported` if it cannot run, and `WrongResult` if it fails a check.
         """
-        device = self._device
         forms = able_forms(backend, self.call)
         form = fastest(forms, functools.partial(self._time_attention, samples=6))
-        error = self._error_of(form)
-        run_layer = functools.partial(self._step.from_start, form.attend)
-        memory = {}
-        if backend != "flex" or device.type == "cuda":  # a CPU does not show compiled code's memory
-            run_attention = functools.partial(form.attend, self.call)
-            memory["peak_memory"] = peak_memory(run_layer, device).above_baseline_bytes
-            memory["attention_memory"] = peak_memory(run_attention, device).above_baseline_bytes
-        is_small = memory.get("peak_memory", 0) < _GRAPHED_BYTES
-        graphed = is_small and not synchronises(run_layer, device)
-        return Checked(form, kernel_that_ran(backend, run_layer, device), error, memory, graphed)
+        return self._profiled(form, self._error_of(form), backend)
+
+    def check_contestant(self, contestant: Contestant) -> Checked:
+        """As `check`, for a user's function, which may run any kernel.
+
+        Loud edges could overflow a narrow format, so one with its own tolerance is spared them.
+        """
+        attention = ContestantAttention(contestant)
+        with unsupported_on_error(self._device):
+            self._step.from_start(attention.attend_and_check)
+            if contestant.tolerance is None:
+                attention.attend_and_check(with_loud_edges(self.call))
+            checked = self._profiled(attention.form, attention.worst_error, backend=None)
+            # One that cannot be repeated or captured must fail here, and not among the others.
+            eager = [] if checked.graphed else ["trial"]
+            self._time_attention({"trial": attention.form.attend}, eager=eager, samples=1)
+        return checked
 
     def time(self, backends: Mapping[str, Checked]) -> Times:
         """Time the backends in turns. While they do not fit together, the largest is left out."""
@@ -109,6 +117,19 @@ class LayerPoint:
         if self._device.type == "cuda" and torch.cuda.memory_reserved() > _RESERVED_BYTES:
             gc.collect()
             torch.cuda.empty_cache()
+
+    def _profiled(self, form: Form, error: float, backend: str | None) -> Checked:
+        """Take a form's memory and its kernel, which must be `backend`'s if one is named."""
+        device = self._device
+        run_layer = functools.partial(self._step.from_start, form.attend)
+        memory = {}
+        if backend != "flex" or device.type == "cuda":  # a CPU does not show compiled code's memory
+            run_attention = functools.partial(form.attend, self.call)
+            memory["peak_memory"] = peak_memory(run_layer, device).above_baseline_bytes
+            memory["attention_memory"] = peak_memory(run_attention, device).above_baseline_bytes
+        is_small = memory.get("peak_memory", 0) < _GRAPHED_BYTES
+        graphed = is_small and not synchronises(run_layer, device)
+        return Checked(form, kernel_that_ran(backend, run_layer, device), error, memory, graphed)
 
     def _error_of(self, form: Form) -> float:
         """The larger of its errors on the layer's own call, and on that call with loud edges."""

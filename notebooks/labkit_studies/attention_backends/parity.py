@@ -13,25 +13,32 @@ from labkit.bench import WrongResult
 
 _LIMITS = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 _CHECKED_QUERIES = 32
+_MOST_DEFAULT_TOLERANCE = 0.25  # zeros give an error of 1
 
 
-def check(call: Call, out: Tensor) -> float:
-    """Return the worst relative error of a token's result, or raise `WrongResult`."""
-    queries = _checked_queries(call)
-    errors = []
-    for row in range(len(call.q)):
-        seen = _seen_keys(call, row)
-        reference = _reference(call, row, queries, seen)
-        difference = out[row, queries].float().flatten(1) - reference
-        error = difference.norm(dim=1) / reference.norm(dim=1)
-        errors.append(error[seen.any(1)])  # padding sees no key, so any result will do
-    worst = torch.cat(errors).max().item()
-    limit = _LIMITS[call.q.dtype]
+def check(call: Call, out: Tensor, limit: float | None = None) -> float:
+    """Return the worst relative error of a token's result, or raise `WrongResult`.
+
+    By default, the limit is that of a fused kernel, which keeps its scores in float32.
+    """
+    worst = _worst_error(call, out[:, _checked_queries(call)].flatten(2))
+    if limit is None:
+        limit = _LIMITS[call.q.dtype]
     if not out.isfinite().all():
         raise WrongResult("the result is not finite")
     if not worst <= limit:
-        raise WrongResult(f"relative error {worst:.2g}, above {limit:g}")
+        raise WrongResult(f"relative error {worst:.2g}, above {limit:.2g}")
     return worst
+
+
+def default_tolerance(call: Call) -> float:
+    """A fused kernel's limit, or twice the error of plain attention in the call's own dtype.
+
+    Plain attention rounds its scores, so its error grows with their size.
+    """
+    plain = torch.stack([_attention(call, row, call.q.dtype) for row in range(len(call.q))])
+    twice_plain = min(2 * _worst_error(call, plain), _MOST_DEFAULT_TOLERANCE)
+    return max(_LIMITS[call.q.dtype], twice_plain)
 
 
 def with_loud_edges(call: Call) -> Call:
@@ -50,17 +57,28 @@ def with_loud_edges(call: Call) -> Call:
     return replace(call, v=v)
 
 
-def _reference(call: Call, row: int, queries: Tensor, seen: Tensor) -> Tensor:
-    """Attention in float32 for some queries of one row: [queries, heads * head_dim]."""
+def _worst_error(call: Call, results: Tensor) -> float:
+    """`results` are [batch, checked queries, heads * head_dim]."""
+    errors = []
+    for row, result in enumerate(results):
+        reference = _attention(call, row, torch.float32)
+        error = (result.float() - reference).norm(dim=1) / reference.norm(dim=1)
+        errors.append(error[_seen_keys(call, row).any(1)])  # padding sees no key, so has no error
+    return torch.cat(errors).max().item()
+
+
+def _attention(call: Call, row: int, dtype: torch.dtype) -> Tensor:
+    """Plain attention in `dtype` for a row's checked queries: [queries, heads * head_dim]."""
+    queries = _checked_queries(call)
     _, heads, _, head_dim = call.q.shape
     _, kv_heads, keys, _ = call.k.shape
-    q = call.q[row, :, queries].float().reshape(kv_heads, -1, head_dim)
-    scores = (q @ call.k[row].float().mT).view(heads, len(queries), keys)
+    q = call.q[row, :, queries].to(dtype).reshape(kv_heads, -1, head_dim)
+    scores = (q @ call.k[row].to(dtype).mT).view(heads, len(queries), keys)
     scores *= head_dim**-0.5 if call.scale is None else call.scale
     if call.softcap:
         scores = call.softcap * torch.tanh(scores / call.softcap)
-    weights = scores.masked_fill(~seen, -torch.inf).softmax(-1)
-    out = weights.view(kv_heads, -1, keys) @ call.v[row].float()
+    weights = scores.masked_fill(~_seen_keys(call, row), -torch.inf).softmax(-1)
+    out = weights.view(kv_heads, -1, keys) @ call.v[row].to(dtype)
     return out.view(heads, len(queries), -1).transpose(0, 1).flatten(1)
 
 

@@ -2,20 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import functools
+import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import pandas as pd
 
 from labkit.attention import MODELS, TUNED
 from labkit.bench import PRECISION
+from labkit.report import exponent
 from labkit.results import Run
 
 PHASES = ("prefill", "decode")
 UNCAPPED = "_uncapped"  # ends the name of a backend that was timed without the layer's softcap
+MASKED = "_masked"  # ends that of a variant of the whole model that is given a padding mask
 # The peer of each of the whole model's ratios. The fair peers come first, since what `sdpa` does
 # changes with the version of transformers.
-PEERS = {"speedup": "sdpa_best", "speedup_masked": "sdpa_masked", "speedup_over_sdpa": "sdpa"}
+PEERS = {
+    "speedup": "sdpa_best",
+    "speedup_masked": "sdpa_masked",
+    "speedup_over_sdpa": "sdpa",
+    "speedup_over_labkit": "labkit",
+}
+MODEL_VARIANTS = ("labkit", "sdpa", "sdpa_best", "labkit_masked", "sdpa_masked")  # the built-in
+GROWING = ("latency", "attention_latency", "peak_memory")  # the metrics that get an exponent
+
+
+class ModelRatio(NamedTuple):
+    variant: str
+    peer: str
+    rows: pd.DataFrame  # of the variant's speed over the peer's, one for each point
 
 
 class Roof(NamedTuple):
@@ -39,6 +56,8 @@ class Results:
         self.on_cuda = self.parameters["device"].startswith("cuda")
         self.transformers_version = run.record["versions"].get("transformers")
         self.roofs = self._roofs()
+        self.uncapped = [backend + UNCAPPED for backend in all_backends]
+        self._known = list(dict.fromkeys([*all_backends, *self.uncapped, *MODEL_VARIANTS]))
 
     def rows(self, suite: str, metric: str, batch_size: int) -> pd.DataFrame:
         """The rows that have a value, from the shortest context to the longest."""
@@ -57,6 +76,8 @@ class Results:
     def by_point(self, suite: str, metric: str) -> pd.DataFrame:
         """`wide` for all batch sizes, with the variants in the order in which they ran."""
         sizes = self.batch_sizes(suite, metric)
+        if not sizes:
+            return pd.DataFrame()
         table = pd.concat({size: self.wide(suite, metric, size) for size in sizes})
         variants = self.run.rows(metric, suite=suite)["variant"].unique()
         return table[variants].rename_axis(["Batch", "Context"]).rename_axis(columns=None)
@@ -74,6 +95,11 @@ class Results:
     @property
     def model_batch_sizes(self) -> list[int]:
         return self.batch_sizes("whole_model", "tpot")
+
+    def model_times(self, masked: bool) -> pd.DataFrame:
+        """`by_point` for the whole model's variants that get a padding mask, or for the others."""
+        times = self.by_point("whole_model", "tpot")
+        return times[[name for name in times if name.endswith(MASKED) == masked]]
 
     def phases(self, batch_size: int) -> list[str]:
         """Those in which the layer was timed at this batch size."""
@@ -94,36 +120,65 @@ class Results:
         bound = min(intensity * self.roof.gb_s / 1e3, self.roof.tflops)
         return RooflinePoint(intensity, value("flop_rate"), bound)
 
-    def with_version(self, variant: str) -> str:
-        """A variant's name for a reader. Stock `sdpa` means little without its version."""
-        if variant != "sdpa":
-            return variant
-        return f"sdpa of transformers {self.transformers_version or '(version not recorded)'}"
-
-    def caption(
-        self, suites: Collection[str], batch_size: int | None = None, why_random: bool = False
-    ) -> str:
-        """What `suites` measured, and on what. `why_random` adds why the weights were random."""
-        parts = []
-        if subject := self._subject(suites):
-            before, random_weights, _why = subject.partition("random weights")
-            parts.append(subject if why_random else before + random_weights)
-        parts.append(f"{self.run.record['device']}, {self.parameters['dtype']}")
-        if batch_size:
-            parts.append(f"batch {batch_size}")
-        head_layout = MODELS.get(self.parameters["model"].rpartition("/")[2])
-        decodes = "decode" in suites or "whole_model" in suites
-        if self.on_cuda and decodes and head_layout in TUNED:
-            parts.append("labkit was tuned on this head layout")
-        if self.parameters["padding"] and "whole_model" not in suites:
-            parts.append(f"{self.parameters['padding']:.0%} padding in every other row")
-        return "; ".join(parts)
-
-    def _subject(self, suites: Collection[str]) -> str:
-        """The model and its source. The variants `needed` and `all` have no other note."""
+    def variants(self, *suites: str) -> list[str]:
+        """Those that these suites tried to time: the built-in ones first, in their listed order."""
         rows = self.run.results
-        notes = rows["note"][rows["suite"].isin(suites) & rows["variant"].isin(["needed", "all"])]
-        return notes.iloc[0] if len(notes) else ""
+        is_time = rows["metric"].isin(["latency", "attention_latency", "tpot"])
+        tried = rows["variant"][is_time & rows["suite"].isin(suites)].unique()
+        known = [name for name in self._known if name in tried]
+        return known + [name for name in tried if name not in (*self._known, "all")]
+
+    def contestants(self, *suites: str) -> list[str]:
+        """The variants that are not built in, whether a parameter or an edit added them."""
+        return [name for name in self.variants(*suites) if name not in self._known]
+
+    def stem_of(self, variant: str) -> str:
+        """The variant of which this one is the uncapped or the masked form, or else itself."""
+        if variant in self.uncapped:
+            return variant.removesuffix(UNCAPPED)
+        stem = variant.removesuffix(MASKED)
+        return stem if stem in self.contestants("whole_model") or stem == "labkit" else variant
+
+    def built_in(self, times: pd.DataFrame) -> pd.DataFrame:
+        """A table by variant, without the contestants and those that left out the softcap."""
+        return times[[name for name in times if name in self.all_backends]].dropna(how="all")
+
+    def worst_error(self, variant: str, *suites: str) -> float:
+        """Its largest relative error in these suites, or NaN if they have none."""
+        return self.run.rows("relative_error", suite=suites, variant=variant)["value"].max()
+
+    @functools.cached_property
+    def model_ratios(self) -> list[ModelRatio]:
+        """The whole model's ratios: labkit's first, and for each variant the fair peers first."""
+        found = []
+        for metric, peer in PEERS.items():
+            rows = self.run.rows(metric, suite="whole_model")
+            found += [ModelRatio(x, peer, own) for x, own in rows.groupby("variant", sort=False)]
+        owners = [self.stem_of(ratio.variant) for ratio in found]
+        return sorted(found, key=lambda ratio: owners.index(self.stem_of(ratio.variant)))
+
+    @functools.cached_property
+    def exponents(self) -> pd.DataFrame:
+        """How each metric grows with the context, by batch size, phase and variant."""
+        slopes: dict[tuple[int, str, str], dict[str, float]] = {}
+        for size, phase, metric in itertools.product(self.layer_batch_sizes, PHASES, GROWING):
+            for name, own in self.rows(phase, metric, size).groupby("variant", sort=False):
+                if (slope := exponent(own["context"], own["value"])) is not None:
+                    slopes.setdefault((size, phase, name), {})[metric] = slope
+        index = pd.MultiIndex.from_tuples(slopes, names=["batch_size", "phase", "variant"])
+        return pd.DataFrame(list(slopes.values()), index=index, columns=GROWING)
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether plain attention stood in for the model's own layer."""
+        rows = self.run.results
+        return "source" in rows and bool((rows["source"] == "bare_sdpa").any())
+
+    @property
+    def is_tuned_on(self) -> bool:
+        """Whether labkit's kernel ran, on a head layout that it was tuned on."""
+        head_layout = MODELS.get(self.parameters["model"].rpartition("/")[2])
+        return self.on_cuda and head_layout in TUNED
 
     def _roofs(self) -> dict[str, Roof]:
         """Those whose two ceilings are both in the run."""
@@ -139,11 +194,6 @@ class Results:
             "probes": Roof(ceiling("matmul_rate", precision), ceiling("bandwidth", "read", "copy")),
         }
         return {name: roof for name, roof in roofs.items() if roof.tflops > 0 and roof.gb_s > 0}
-
-
-def comparable(times: pd.DataFrame) -> pd.DataFrame:
-    """A table by variant, without those that left out the softcap."""
-    return times[[name for name in times if not name.endswith(UNCAPPED)]].dropna(how="all")
 
 
 def _by_context(rows: pd.DataFrame) -> pd.DataFrame:

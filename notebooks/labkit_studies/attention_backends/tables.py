@@ -4,28 +4,87 @@ from __future__ import annotations
 
 import pandas as pd
 
-from .results import PEERS, Results
+from labkit.report import geomean, significant
+
+from . import words
+from .results import PHASES, Results
+from .words import name_of
+
+Table = tuple[pd.DataFrame, str]
 
 
-def layer(results: Results, phase: str) -> tuple[pd.DataFrame, str]:
-    caption = f"The layer in {phase}, in µs. {results.caption([phase])}."
-    return results.by_point(phase, "latency"), caption
+def layer(results: Results, phase: str) -> Table:
+    return _layer_times(results, phase, "latency", "the whole attention layer")
 
 
-def attention(results: Results, phase: str) -> tuple[pd.DataFrame, str]:
-    caption = f"Attention alone in {phase}, in µs. {results.caption([phase])}."
-    return results.by_point(phase, "attention_latency"), caption
+def attention(results: Results, phase: str) -> Table:
+    return _layer_times(results, phase, "attention_latency", "attention alone")
 
 
-def whole_model(results: Results) -> tuple[pd.DataFrame, str]:
-    table = results.by_point("whole_model", "tpot") / 1e3
-    for metric, peer in PEERS.items():
-        if results.batch_sizes("whole_model", metric):
-            ratios = results.by_point("whole_model", metric).squeeze("columns")
-            table[f"Over {peer}"] = ratios.map("{:.3f}×".format)
-    caption = (
-        "Time per output token in ms. The ratios are labkit's speed, and over sdpa_masked "
-        f"labkit_masked's; the stock baseline is the {results.with_version('sdpa')}. "
-        f"{results.caption(['whole_model'])}."
+def _layer_times(results: Results, phase: str, metric: str, what: str) -> Table:
+    table = results.by_point(phase, metric)
+    sentences = [f"Time of {what} in {phase}, in µs."]
+    if table.isna().any(axis=None):
+        sentences.append("A dash marks a point that a backend could not run.")
+    sentences += [*words.contestant_errors(results, phase), words.setting(results, [phase])]
+    return table.rename(columns=lambda name: name_of(results, name)), " ".join(sentences)
+
+
+def exponents(results: Results) -> Table:
+    table = results.exponents.map(lambda x: x if pd.isna(x) else f"{x:z.2f}")
+    table = table.rename(index=lambda name: name_of(results, name), level="variant")
+    table = table.rename_axis(["Batch", "Phase", "Backend"])
+    table.columns = ["Layer", "Attention", "Memory"]
+    opening = (
+        "The powers of the context by which the layer's time, the time of its attention and its "
+        "peak memory grow. Each is fitted to the three longest contexts that the backend ran."
     )
-    return table, caption
+    errors = words.contestant_errors(results, *PHASES)
+    return table, " ".join([opening, *errors, words.setting(results, PHASES)])
+
+
+def whole_model(results: Results, masked: bool) -> Table:
+    table = results.model_times(masked) / 1e3
+    opening = f"Time per output token {'with' if masked else 'without'} a padding mask, in ms."
+    caption = " ".join([opening, *words.model_setting(results)])
+    return table.rename(columns=lambda name: name_of(results, name)), caption
+
+
+def whole_model_speedup(results: Results) -> Table:
+    rows = [
+        {
+            "Variant": name_of(results, variant),
+            "Peer": name_of(results, peer),
+            "Mean": f"{geomean(ratios['value']):.3f}",
+            "Least": f"{ratios['value'].min():.3f}",
+            "Most": f"{ratios['value'].max():.3f}",
+        }
+        for variant, peer, ratios in results.model_ratios
+    ]
+    opening = (
+        "The speed of a decode step over its peer's: the geometric mean over all batch sizes and "
+        "contexts, and the extremes."
+    )
+    return pd.DataFrame(rows), " ".join([opening, *words.model_setting(results)])
+
+
+def errors(results: Results) -> Table:
+    headings = {"prefill": "Prefill", "decode": "Decode", "whole_model": "Logits"}
+    suites = [suite for suite in headings if results.variants(suite)]
+    rows = [
+        {"Variant": name_of(results, name)}
+        | {headings[suite]: _two_figures(results.worst_error(name, suite)) for suite in suites}
+        for name in results.variants(*suites)
+        if pd.notna(results.worst_error(name, *suites))
+    ]
+    caption = (
+        "The largest relative error at any point. In prefill and decode it is that of the worst "
+        "token's attention against float32. For the whole model's logits it is against "
+        f"transformers' eager attention. Measured on {results.run.record['device']} in "
+        f"{results.parameters['dtype']}, for {words.model_name(results)}."
+    )
+    return pd.DataFrame(rows), caption
+
+
+def _two_figures(error: float) -> str | None:
+    return None if pd.isna(error) else significant(error, 2)

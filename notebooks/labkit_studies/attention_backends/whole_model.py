@@ -6,7 +6,7 @@ All variants share the weights and one static cache, which the new token fills e
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,10 +25,13 @@ from labkit.bench import (
     require_memory,
     storage_bytes,
     time_variants,
+    unsupported_on_error,
 )
 from labkit.hf import cache_name
+from labkit.study import Contestant
 
 from .calls import ROUTED, ROUTED_UNMASKED, Attend, hides_only_the_future, no_attention
+from .contestants import ContestantAttention
 from .forms import able_forms, fastest
 from .models import Model
 from .proof import kernel_that_ran, synchronises
@@ -50,6 +53,7 @@ class Variant:
     attend: Attend = no_attention  # what a routed implementation calls
     masked: bool = False  # whether it is given a padding mask, as `generate` gives one
     form_name: str = ""
+    lossy: bool = False  # whether it has a tolerance of its own, within which each call was found
 
 
 @dataclass(frozen=True)
@@ -101,6 +105,17 @@ class ModelPoint:
         able_forms("labkit", self._attention_call(masked=False))  # raises, if it cannot run
         return Variant("labkit", backend="labkit", masked=masked)
 
+    def contestant(self, contestant: Contestant, masked: bool) -> Variant:
+        """A user's function, once each of its calls in a step has passed against float32."""
+        attention = ContestantAttention(contestant, masked)
+        routed = Variant(ROUTED, masked=masked, lossy=contestant.tolerance is not None)
+        with unsupported_on_error(self._device):
+            self._logits(replace(routed, attend=attention.attend_and_check))
+            variant = replace(routed, attend=attention.form.attend)
+            self._refuse_waiting(variant)
+            self.time({"trial": variant}, samples=1)  # so that a failure is not the others' too
+        return variant
+
     def stock_sdpa(self) -> Variant:
         """`attn_implementation="sdpa"`, as the installed transformers has it."""
         self._sdpa_call(masked=False)
@@ -141,10 +156,10 @@ class ModelPoint:
         """Check a variant's logits and its kernel, and take its memory."""
         run = functools.partial(self._logits, variant)
         error = relative_error(run(), self._reference)
-        if not error <= self._limit:
-            raise WrongResult(f"the logits are off by {error:.2g}, above {self._limit:g}")
-        if synchronises(run, self._device):
-            raise Unsupported("a step waits for the GPU, so it cannot be in a CUDA graph")
+        limit = self.error_without_attention() / 2 if variant.lossy else self._limit
+        if not error <= limit:
+            raise WrongResult(f"the logits are off by {error:.2g}, above {limit:.2g}")
+        self._refuse_waiting(variant)
         step_bytes = peak_memory(run, self._device).above_baseline_bytes
         kernel = kernel_that_ran(variant.backend, run, self._device)
         return CheckedVariant(variant, kernel, error, step_bytes)
@@ -155,6 +170,10 @@ class ModelPoint:
             return {}
         steps = {name: functools.partial(self._run, variant) for name, variant in variants.items()}
         return time_variants(steps, self._device, reset=self._step.rewind, **timing)
+
+    def _refuse_waiting(self, variant: Variant) -> None:
+        if synchronises(functools.partial(self._logits, variant), self._device):
+            raise Unsupported("a step waits for the GPU, so it cannot be in a CUDA graph")
 
     def _make_step(self, inputs: dict[str, Any], context: int) -> int:
         """Make the step, with a cache of `context` tokens. Returns the cache's size in bytes."""
@@ -190,6 +209,21 @@ class ModelPoint:
         logits = self._model(**inputs).logits
         logits.argmax(-1)  # a step ends with its token
         return logits
+
+
+def contestant_variants(
+    contestants: Sequence[Contestant],
+) -> dict[str, Callable[[ModelPoint], Variant]]:
+    """What makes each contestant's variants at a point: `<name>`, and `<name>_masked`."""
+    variants: dict[str, Callable[[ModelPoint], Variant]] = {}
+    for contestant in contestants:
+        for name, masked in ((contestant.name, False), (f"{contestant.name}_masked", True)):
+            if name in variants:
+                raise ValueError(f"{name} is also another contestant with a mask; rename it")
+            variants[name] = functools.partial(
+                ModelPoint.contestant, contestant=contestant, masked=masked
+            )
+    return variants
 
 
 def _forms_without_copies(backends: tuple[str, ...], call: Call) -> list[Form]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from labkit.attention.backends import EXPANDED, FOLDED, Call, Form
+from labkit.attention.backends import BACKENDS, EXPANDED, FOLDED, Call, Form
 from labkit.cost import count
 
 
@@ -22,7 +22,10 @@ def needed_flops(call: Call) -> int:
 
 
 def flops_and_bytes(form: Form, call: Call) -> tuple[float, float]:
-    """math scores every pair. Given a mask, so do all others but flex and labkit's decode."""
+    """math scores every pair. Given a mask, so do all others but flex and labkit's decode.
+
+    What a contestant does is unknown, so it is credited with the least that the call needs.
+    """
     q, k, v, mask = call.q, call.k, call.v, call.mask
     batch, heads, queries, head_dim = q.shape
     _, kv_heads, keys, _ = k.shape
@@ -30,7 +33,8 @@ def flops_and_bytes(form: Form, call: Call) -> tuple[float, float]:
     if form.backend == "math":
         return all_flops, _math_bytes(call, folded=form.name == FOLDED)
     skips_masked_keys = form.backend == "flex" or (form.backend == "labkit" and call.decoding)
-    flops = needed_flops(call) if skips_masked_keys or mask is None else all_flops
+    is_contestant = form.backend not in BACKENDS
+    flops = needed_flops(call) if skips_masked_keys or is_contestant or mask is None else all_flops
 
     cache_bytes = (k.numel() + v.numel()) * k.element_size()
     if form.name == EXPANDED:  # read, written for each query head, and read again

@@ -1,25 +1,22 @@
 """A layer's steps, its backends, and the rows that they give."""
 
-import ast
-import functools
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
+from backends_support import layer_of, named, notebook
 from support import CPU, DEVICES
-from transformers_support import config_of, model_of
+from transformers_support import model_of
 
 from labkit.attention.backends import EXPANDED, GROUPED, SDPA, Call, refusal, sdpa_form
 from labkit.bench import Unsupported, WrongResult, memory, time_variants
 from labkit.decoder import find_architecture
 from labkit.hardware import find_device
-from labkit.study.catalog import find_notebook
 from labkit_studies.attention_backends.forms import able_forms
 from labkit_studies.attention_backends.layer import build_layer
 from labkit_studies.attention_backends.layer_point import LayerPoint
-from labkit_studies.attention_backends.models import Model, find_model
+from labkit_studies.attention_backends.models import find_model
 from labkit_studies.attention_backends.parity import check, with_loud_edges
 from labkit_studies.attention_backends.proof import kernel_that_ran
 from labkit_studies.attention_backends.whole_model import ModelPoint, build_model
@@ -28,36 +25,13 @@ from labkit_studies.attention_backends.work import flops_and_bytes
 MATH, CUDA = sdpa_form("math", GROUPED).attend, torch.device("cuda")
 
 
-@functools.cache
-def notebook():
-    """The notebook's imports, functions and constants, without running its study."""
-    names = {"timing": {"samples": 1}}
-    for source, _ in find_notebook("attention_backends").cells:
-        tree = ast.parse(source)
-        kept = [node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
-        for node in tree.body:
-            is_constant = isinstance(node, ast.Assign) and ast.unparse(node.targets[0]).isupper()
-            if is_constant or isinstance(node, ast.FunctionDef):
-                kept.append(node)
-        exec(compile(ast.Module(kept, []), "<cell>", "exec"), names)
-    return SimpleNamespace(**names)
-
-
-def named(kind="llama", **changes):
-    return Model(kind, config_of(kind, **changes).to_dict(), None, "made up")
-
-
-def layer_of(kind="llama", device=CPU, index=None, **changes):
-    dtype = torch.float32 if device == CPU else torch.bfloat16
-    return build_layer(named(kind, **changes), index, dtype, device)
-
-
 def rows_of(step, *backends):
     return {(x.variant, x.metric): x for x in notebook().layer_rows(step, backends)}
 
 
 def whole_model_rows(model, batch_size, context):
-    return list(notebook().whole_model_rows(ModelPoint(model, batch_size, context)))
+    point = ModelPoint(model, batch_size, context)
+    return list(notebook().whole_model_rows(point, notebook().VARIANTS))
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "qwen3"])

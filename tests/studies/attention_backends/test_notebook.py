@@ -24,7 +24,7 @@ def test_a_folders_model_is_measured_and_redrawn(tmp_path):
     assert sizes["grouped"] == sizes["all"] == sizes["multi_head"] / 2 == 2 * sizes["multi_query"]
     figures = {f"{name}_batch_1" for name in ("comparison", "scaling", "phases", "roofline")}
     assert {x.stem for x in found.folder.glob("*.pdf")} == figures | {"kv_cache", "whole_model"}
-    assert "Recommendation: for prefill" in (found.folder / "findings.md").read_text()
+    assert " for prefill and " in (found.folder / "findings.md").read_text()
     (tmp_path / "my_$model" / "config.json").unlink()
     again = in_fork(STUDY, tmp_path / "b", recorded=found.folder)
     for path in [*found.folder.glob("*.md"), *found.folder.glob("*.tex")]:
@@ -35,7 +35,7 @@ def test_a_layer_with_a_softcap_gets_no_sdpa_recommended_and_no_other_model_resu
     model_of("gemma2", "eager").save_pretrained(tmp_path / "capped")
     in_fork(STUDY, tmp_path, model=tmp_path / "capped", suites="prefill,decode", contexts=8)
     findings = (tmp_path / "attention_backends" / "findings.md").read_text()
-    assert "for prefill, labkit" in findings and "for decode, labkit" in findings
+    assert "use labkit for prefill and decode" in findings
     assert "different computation" in findings and "window of 4" in findings
     model_of("gemma2", "eager", initializer_range=0.2).save_pretrained(tmp_path / "capped")
     with pytest.raises(Refused, match="model_hash"):
