@@ -32,7 +32,7 @@ def comparison(results: Results, batch_size: int) -> Captioned:
     shown = sorted({contexts[0], contexts[len(contexts) // 2], contexts[-1]})
     counts = [len(each) for each in names.values()]
     layout = (PAGE_IN, 0.3 + 0.65 * len(names) + 0.17 * sum(counts), len(names), len(shown))
-    options = {"squeeze": False, "sharey": "row", "height_ratios": counts}
+    options: dict[str, Any] = {"squeeze": False, "sharey": "row", "height_ratios": counts}
     with report.new_figure(*layout, **options) as (figure, grid):
         styles = _styles(results, figure, _shown(results, *names))
         for (phase, rows), axes in zip(tried.items(), grid, strict=True):
@@ -167,10 +167,10 @@ def prefill_against_decode(results: Results, batch_size: int) -> Captioned:
 
 
 def _phase_style(phase: str) -> report.Style:
-    """Not black, which the first contestant takes."""
+    """A colour and a marker that no backend has together."""
     if phase in report.current_style().colors:
         return report.style_of(phase)
-    return report.nth_style(PHASES.index(phase))
+    return report.nth_style(11 + PHASES.index(phase))
 
 
 def _share_of_fastest(results: Results, phase: str, batch_size: int) -> pd.Series:
@@ -185,7 +185,7 @@ def roofline(results: Results, batch_size: int) -> Captioned:
     """Each backend's rate at its longest context under the roofs, and its share of the roof."""
     points = _longest_points(results, batch_size)
     by_phase = dict(list(points.groupby("phase", sort=False)))
-    mosaic = [["roofline", phase] for phase in by_phase]
+    mosaic: Any = [["roofline", phase] for phase in by_phase]
     counts = [len(own) for own in by_phase.values()]
     with report.new_figure(PAGE_IN, max(3.2, 1.5 + 0.17 * len(points))) as (figure, unused):
         unused.remove()
@@ -288,12 +288,12 @@ def whole_model(results: Results) -> Captioned:
         labels = {name: legend_name(results, name, "whole_model") for name in names}
         for batch_size, (top, bottom) in zip(batch_sizes, grid.T, strict=True):
             times = results.rows("whole_model", "tpot", batch_size)
-            _draw_curves(top, _side_by_side(times, names), styles, labels, scale=1e-3)
+            _draw_curves(top, _side_by_side(times, times, names), styles, labels, scale=1e-3)
             top.set(title=f"Batch {batch_size}", yscale="log")
             _label_log_axis(top.yaxis)
             for metric in ("speedup", "speedup_masked"):
                 ratios = results.rows("whole_model", metric, batch_size)
-                _draw_curves(bottom, _side_by_side(ratios, names), styles, labels)
+                _draw_curves(bottom, _side_by_side(ratios, times, names), styles, labels)
             bottom.axhspan(1 / RESOLUTION, RESOLUTION, color="0.92", linewidth=0, zorder=0)
             bottom.axhline(1, color="0.2", linewidth=0.6)
             low, high = bottom.get_ylim()
@@ -308,9 +308,9 @@ def whole_model(results: Results) -> Captioned:
     return figure, captions.whole_model(results, batch_sizes)
 
 
-def _side_by_side(rows: pd.DataFrame, names: list[str]) -> pd.DataFrame:
-    """At a lone context, spread the variants around its tick, so that none hides another."""
-    if rows["context"].nunique() != 1 or len(names) < 2:
+def _side_by_side(rows: pd.DataFrame, times: pd.DataFrame, names: list[str]) -> pd.DataFrame:
+    """If `times` have one context, spread the variants around it, so that none hides another."""
+    if times["context"].nunique() != 1 or len(names) < 2:
         return rows
     shifts = dict(zip(names, np.geomspace(1 / 1.2, 1.2, len(names)), strict=True))
     return rows.assign(context=rows["context"] * rows["variant"].map(shifts))

@@ -7,21 +7,23 @@ from typing import Any
 
 import pandas as pd
 
-from labkit.report import geomean, significant, span_of
+from labkit.report import geomean, significant, span_of, tally
 
 from . import leaders, words
 from .results import MASKED, MODEL_VARIANTS, PHASES, ModelRatio, Results
-from .words import count_of_wins, listed, mean_speed, name_of, peer_name
+from .words import listed, mean_speed, name_of, peer_name
 
 
 def paragraphs(results: Results) -> Iterator[str]:
     """The answer, the contestants, the whole model and the prefill; then the details."""
     ours = [ratio for ratio in results.model_ratios if ratio.variant in MODEL_VARIANTS]
     contestants = results.contestants(*PHASES, "whole_model")
+    whole_model = _whole_model(results, ours)
+    has_layer = bool(results.layer_batch_sizes)
     groups = [
-        _answer(results),
+        _answer(results) if has_layer else whole_model,
         *(_contestant(results, name) for name in contestants if results.stem_of(name) == name),
-        _whole_model(results, ours),
+        whole_model if has_layer else iter(()),
         _choices(results),
         *(_phase(results, x, size) for x in PHASES for size in results.batch_sizes(x)),
         _longest_steps(results, ours),
@@ -61,8 +63,6 @@ def _speedups(
 
 def _answer(results: Results) -> Iterator[str]:
     """What to use in each phase, and how labkit stands against its strongest peer."""
-    if not results.layer_batch_sizes:
-        return
     phases_of: dict[str, list[str]] = {}
     for phase in filter(results.batch_sizes, PHASES):
         best = leaders.recommended(results, phase)
@@ -97,7 +97,7 @@ def _against_the_best(results: Results, phase: str, variant: str) -> Iterator[st
     elif len(peers):
         peer += f" at each point, most often {name_of(results, peers.index[0])}"
     yield f"In {phase} attention alone, {name_of(results, variant)} is {mean_speed(ratios, peer)}."
-    yield count_of_wins(ratios)
+    yield f"It is {tally(ratios)}."
 
 
 def _choices(results: Results) -> Iterator[str]:
@@ -169,7 +169,7 @@ def _model_speeds(results: Results, ratios: list[ModelRatio]) -> Iterator[str]:
         else:
             speed = mean_speed(ratio.rows, peer_name(results, ratio.peer), decimals=3)
             yield f"{name_of(results, ratio.variant)} is {speed}."
-        yield count_of_wins(ratio.rows)
+        yield f"It is {tally(ratio.rows)}."
 
 
 def _whole_model(results: Results, ratios: list[ModelRatio]) -> Iterator[str]:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 
 import pandas as pd
 
-from labkit.report import RESOLUTION, geomean, series_label, significant
+from labkit.report import geomean, series_label, significant
 
 from .results import MASKED, PHASES, UNCAPPED, Results
 
@@ -61,7 +61,7 @@ def listed(parts: Iterable[str]) -> str:
 
 
 def mean_speed(ratios: pd.DataFrame, peer: str, decimals: int = 2) -> str:
-    """Such as `1.19× as fast as cuDNN (geometric mean of 18 points, 0.999 to 1.64×)`."""
+    """Such as `1.19× as fast as SDPA (geometric mean of 18 points, 0.999 to 1.64×)`."""
     values = ratios["value"]
     mean, least, most = (
         significant(x, decimals + 1 if x >= 1 else 3)
@@ -69,26 +69,8 @@ def mean_speed(ratios: pd.DataFrame, peer: str, decimals: int = 2) -> str:
     )
     speed = f"{mean}× as fast as {peer}"
     if len(values) == 1:
-        return f"{speed} (at the one point)"
+        return speed
     return f"{speed} (geometric mean of {len(values)} points, {least} to {most}×)"
-
-
-def count_of_wins(ratios: pd.DataFrame) -> str:
-    """A sentence on where the whole interval of a ratio is clear of 1."""
-    is_faster = ratios["low"] > RESOLUTION
-    is_slower = ratios["high"] < 1 / RESOLUTION
-    is_unknown = ratios["low"].isna()
-    counts = {
-        "faster": is_faster.sum(),
-        "slower": is_slower.sum(),
-        "not measurably different": (~(is_faster | is_slower | is_unknown)).sum(),
-        "sampled too little to tell": is_unknown.sum(),
-    }
-    (first, count), *others = ((word, count) for word, count in counts.items() if count)
-    if not others:
-        return f"It is {first} {'there' if count == 1 else 'at every point'}."
-    parts = [f"{first} at {count} of the {len(ratios)} points"]
-    return f"It is {listed(parts + [f'{word} at {count}' for word, count in others])}."
 
 
 def setting(results: Results, suites: Collection[str], batch_size: int | None = None) -> str:

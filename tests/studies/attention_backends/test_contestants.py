@@ -15,12 +15,13 @@ from support import CPU
 
 from labkit.attention import flash_attn_with_kvcache
 from labkit.attention.backends import Call
-from labkit.bench import Unsupported, WrongResult
+from labkit.bench import Timing, Unsupported, WrongResult
 from labkit.report import PaperStyle, styled
 from labkit.results import Run
 from labkit.study import Contestant
 from labkit_studies.attention_backends import figures, findings, tables
 from labkit_studies.attention_backends.contestants import ContestantAttention, mask_keywords
+from labkit_studies.attention_backends.layer_point import LayerPoint
 from labkit_studies.attention_backends.results import Results
 from labkit_studies.attention_backends.whole_model import (
     ModelPoint,
@@ -106,18 +107,16 @@ def test_each_contestant_fails_alone():
     assert "changes v_cache" in in_layer["spoiler", "latency"].note
 
 
-def test_a_faster_contestant_is_nobodys_peer():
-    answers = {}
+def test_a_faster_contestant_is_nobodys_peer(monkeypatch):
+    def made_up(self, attends, **_):
+        microseconds = {"plain": 1.0, "labkit": 2.0, "flash": 8.0}
+        return {x: Timing((microseconds.get(x, 1.0),), "wall", "warm", "") for x in attends}
 
-    def remembered(q, k_cache, v_cache, **options):
-        key = float(v_cache[0, 0, 0, 0])
-        if key not in answers:
-            answers[key] = plain(q, k_cache, v_cache, **options)
-        return answers[key]
-
-    rows = layer_rows(layer_of().step(True, 2, 2048), entered(remembered))
-    assert rows["remembered", "attention_speedup"].value > 1
-    assert rows["labkit", "attention_speedup"].note == "over flash"
+    monkeypatch.setattr(LayerPoint, "_time_attention", made_up)
+    rows = layer_rows(layer_of().step(True, 1, 8), entered(plain))
+    found = {name: (x.value, x.note) for (name, m), x in rows.items() if m == "attention_speedup"}
+    assert found["labkit"] == (4, "over flash")
+    assert found["plain"] == (2, "over labkit")
 
 
 def test_a_shape_that_only_labkit_cannot_run_stops_no_other():
