@@ -69,8 +69,7 @@ def _answer(results: Results) -> Iterator[str]:
         phases_of.setdefault(name_of(results, best) if best else "no backend", []).append(phase)
     advice = [f"{name} for {listed(phases)}" for name, phases in phases_of.items()]
     among = ", of the built-in backends" if results.contestants(*PHASES) else ""
-    where = f"{results.run.record['device']} in {results.parameters['dtype']}"
-    yield f"For {words.model_name(results)} on {where}, use {listed(advice)}{among}."
+    yield f"For {words.model_name(results)} on {words.machine(results)}, use {listed(advice)}{among}."
     if len(_speedups(results, "decode", "labkit")):
         yield from _against_the_best(results, "decode", "labkit")
         yield from words.caveats(results)
@@ -175,7 +174,8 @@ def _model_speeds(results: Results, ratios: list[ModelRatio]) -> Iterator[str]:
 def _whole_model(results: Results, ratios: list[ModelRatio]) -> Iterator[str]:
     yield from _model_speeds(results, ratios)
     if ratios and not len(_speedups(results, "decode", "labkit")):  # or the answer has said it
-        yield words.setting(results, ["whole_model"])
+        yield f"The model is {words.model_name(results)}, on {words.machine(results)}."
+        yield from words.caveats(results)
 
 
 def _phase(results: Results, phase: str, batch_size: int) -> Iterator[str]:
@@ -235,5 +235,6 @@ def _scope(results: Results) -> Iterator[str]:
     left_out = [x for x in results.all_backends if x not in results.parameters["backends"]]
     if left_out and results.layer_batch_sizes:
         yield f"This run did not try {listed(name_of(results, x) for x in left_out)}."
+    yield from words.conditions(results, ["whole_model"])
     if "sdpa_best" in results.variants("whole_model"):
         yield words.best_sdpa(results)

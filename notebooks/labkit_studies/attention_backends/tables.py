@@ -30,17 +30,17 @@ def _layer_times(results: Results, phase: str, metric: str, what: str) -> Table:
     return table.rename(columns=lambda name: name_of(results, name)), " ".join(sentences)
 
 
-def exponents(results: Results) -> Table:
-    table = results.exponents.map(lambda x: x if pd.isna(x) else f"{x:z.2f}")
+def exponents(results: Results, batch_size: int) -> Table:
+    table = results.exponents.loc[batch_size].map(lambda x: x if pd.isna(x) else f"{x:z.2f}")
     table = table.rename(index=lambda name: name_of(results, name), level="variant")
-    table = table.rename_axis(["Batch", "Phase", "Backend"])
+    table = table.rename_axis(["Phase", "Backend"])
     table.columns = ["Layer", "Attention", "Memory"]
     opening = (
         "The powers of the context by which the layer's time, the time of its attention and its "
         "peak memory grow. Each is fitted to the three longest contexts that the backend ran."
     )
     errors = words.contestant_errors(results, *PHASES)
-    return table, " ".join([opening, *errors, words.setting(results, PHASES)])
+    return table, " ".join([opening, *errors, words.setting(results, PHASES, batch_size)])
 
 
 def whole_model(results: Results, masked: bool) -> Table:
@@ -54,7 +54,7 @@ def whole_model_speedup(results: Results) -> Table:
     rows = [
         {
             "Variant": name_of(results, variant),
-            "Peer": name_of(results, peer),
+            "Peer": name_of(results, "sdpa_best" if peer == "sdpa_masked" else peer),
             "Mean": f"{geomean(ratios['value']):.3f}",
             "Least": f"{ratios['value'].min():.3f}",
             "Most": f"{ratios['value'].max():.3f}",
@@ -63,7 +63,7 @@ def whole_model_speedup(results: Results) -> Table:
     ]
     opening = (
         "The speed of a decode step over its peer's: the geometric mean over all batch sizes and "
-        "contexts, and the extremes."
+        "contexts, and the extremes. Where a variant gets a mask, so does its peer."
     )
     return pd.DataFrame(rows), " ".join([opening, *words.model_setting(results)])
 
@@ -80,8 +80,8 @@ def errors(results: Results) -> Table:
     caption = (
         "The largest relative error at any point. In prefill and decode it is that of the worst "
         "token's attention against float32. For the whole model's logits it is against "
-        f"transformers' eager attention. Measured on {results.run.record['device']} in "
-        f"{results.parameters['dtype']}, for {words.model_name(results)}."
+        f"transformers' eager attention. Measured on {words.machine(results)}, "
+        f"for {words.model_name(results)}."
     )
     return pd.DataFrame(rows), caption
 

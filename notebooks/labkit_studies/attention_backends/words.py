@@ -75,9 +75,8 @@ def mean_speed(ratios: pd.DataFrame, peer: str, decimals: int = 2) -> str:
 
 def setting(results: Results, suites: Collection[str], batch_size: int | None = None) -> str:
     """Sentences on what `suites` measured, on which device, and how."""
-    where = f"{results.run.record['device']} in {results.parameters['dtype']}"
     batch = f", at batch {batch_size}" if batch_size else ""
-    sentences = [f"Measured on {where}{batch}, for {_subject(results, suites)}."]
+    sentences = [f"Measured on {machine(results)}{batch}, for {_subject(results, suites)}."]
     sentences += conditions(results, suites)
     if "labkit" in results.variants(*suites):
         sentences += caveats(results)
@@ -111,7 +110,8 @@ def conditions(results: Results, suites: Collection[str]) -> list[str]:
     if len(times):
         clock = "device" if times["clock"].iloc[0] == "device" else "wall-clock"
         caches = "a cold L2" if times["cache"].iloc[0] == "cold" else "warm caches"
-        sentences.append(f"Times are median {clock} times, with {caches}.")
+        whose = "whole model's" if "whole_model" in suites else "layer's"
+        sentences.append(f"The {whose} times are median {clock} times, with {caches}.")
         for name in times["variant"][times["note"].str.contains("in no CUDA graph")].unique():
             sentences.append(f"Some times of {name_of(results, name)} are not from a CUDA graph.")
     return sentences
@@ -135,6 +135,10 @@ def _subject(results: Results, suites: Collection[str]) -> str:
     if results.is_bare:
         return f"plain causal attention at the sizes of {model}"
     return f"one attention layer of {model} with {own['source'].iloc[0].replace('_', ' ')}"
+
+
+def machine(results: Results) -> str:
+    return f"{results.run.record['device']} in {results.parameters['dtype']}"
 
 
 def model_name(results: Results) -> str:
