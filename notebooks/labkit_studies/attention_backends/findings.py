@@ -69,7 +69,8 @@ def _answer(results: Results) -> Iterator[str]:
         phases_of.setdefault(name_of(results, best) if best else "no backend", []).append(phase)
     advice = [f"{name} for {listed(phases)}" for name, phases in phases_of.items()]
     among = ", of the built-in backends" if results.contestants(*PHASES) else ""
-    yield f"For {words.model_name(results)} on {words.machine(results)}, use {listed(advice)}{among}."
+    model = words.model_name(results)
+    yield f"For {model} on {words.machine(results)}, use {listed(advice)}{among}."
     if len(_speedups(results, "decode", "labkit")):
         yield from _against_the_best(results, "decode", "labkit")
         yield from words.caveats(results)
