@@ -197,7 +197,7 @@ def _cosine_gains(cosines: pd.DataFrame, levers: list[str]) -> tuple[pd.Series, 
             continue
         text = f"{gain:+.5f}".replace("-", "\N{MINUS SIGN}") if gain else "0"
         if len(cosines) > 1:
-            text += f" ({by_batch[lever].count()})"
+            text += f", n = {by_batch[lever].count()}"
         texts.append(text)
     return gains, texts
 
@@ -208,7 +208,7 @@ def _effects_figure(results: AblationResults, title: str) -> Figure:
     labels = _wrapped(results, levers)
     has_pairs = not results.interactions.empty
     if has_pairs:
-        labels = [f"{label} ({number})" for number, label in enumerate(labels, 1)]
+        labels = [f"{number}. {label}" for number, label in enumerate(labels, 1)]
     lines = max(label.count("\n") + 1 for label in labels)
     height = 0.8 + (0.14 + 0.1 * lines) * max(3, len(levers)) + 0.3 * bool(title)
     at = np.arange(len(levers)) + 0.5  # where a heat map has its rows
@@ -217,7 +217,7 @@ def _effects_figure(results: AblationResults, title: str) -> Figure:
         texts = [f"{x:.2f}×" for x in results.levers["value"]]
         _bars(speed, at, results.levers, texts, 1, _colors(levers))
         speed.axvline(1, color="black", linewidth=0.6)
-        speed.set(title="(a) Speed alone", xlabel="speed-up over the baseline (×)")
+        speed.set(title="(a) Speed alone", xlabel=f"speed-up over {results.label('base')} (×)")
         _draw_gains(accuracy, at, levers, results.cosines)
         if has_pairs:
             _draw_pairs(panels[2], levers, results.interactions)

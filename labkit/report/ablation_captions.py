@@ -51,17 +51,17 @@ def _time(results: AblationResults, name: str) -> str:
 def _time_caption(results: AblationResults) -> tuple[str, str]:
     timed = results.times.dropna(subset="value")
     sentences = []
-    for is_peer, group in timed.groupby("peer"):
+    for is_peer, group in timed.sort_values("value").groupby("peer", sort=False):
         name = group["value"].idxmin()
         kind = "peer" if is_peer else "configuration"
         sentence = f"The fastest {kind}, {_named(results, name)}, takes {_time(results, name)}"
         if not is_peer and pd.notna(speedup := group.loc[name, "speedup"]):
-            sentence += f", at {significant(speedup)}× the speed of the baseline"
+            sentence += f", at {significant(speedup)}× the speed of {_named(results, 'base')}"
         sentences.append(sentence + ".")
     key = "Bars are median times"
     key += ", with 95% intervals." if timed["low"].notna().any() else "."
     if timed["speedup"].notna().any():
-        key += " The speed-up over the baseline is in brackets."
+        key += f" The speed-up over {_named(results, 'base')} is in brackets."
     if timed["peer"].any():
         key += " Peers are grey."
     return " ".join(sentences), key
@@ -82,19 +82,19 @@ def _pareto_caption(results: AblationResults) -> tuple[str, str]:
     key = "Markers are median times, against the cosine between a result and the reference."
     if (batches := len(results.cosines)) > 1:
         key += f" Each is at the worst of up to {batches} batches, with a dotted line to the best."
-    return finding, key + " The vertical axis is logarithmic in 1 - cosine."
+    return finding, key + " The vertical axis is logarithmic in one minus the cosine."
 
 
 def _effects_caption(results: AblationResults) -> tuple[str, str]:
     speedups = results.levers["value"]
     best = speedups.idxmax()
     finding = f"Alone, the best lever, {_named(results, best)}, runs at {speedups[best]:.2f}× "
-    finding += "the speed of the baseline."
+    finding += f"the speed of {_named(results, 'base')}."
     key = "(a) Each lever's speed-up"
     key += ", with its 95% interval." if results.levers["low"].notna().any() else "."
     key += " (b) Its change to the cosine with the reference"
     if len(results.cosines) > 1:
-        key += ", in the worst batch; the number of batches is in brackets"
+        key += ", in the worst batch; n is the number of batches"
     key += "."
     if len(results.interactions):
         key += (
