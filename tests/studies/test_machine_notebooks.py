@@ -1,5 +1,7 @@
 """The studies memory_hierarchy, roofline and cost_model, at their smallest."""
 
+import re
+
 import pytest
 import torch
 from notebook_support import by_command, check_refused, in_fork
@@ -12,6 +14,10 @@ from labkit_studies.cost_model.points import draw_points
 def finished(study, out, *figures):
     run = by_command(study, out)
     assert {path.stem for path in run.folder.glob("*.png")} == set(figures)
+    for name in figures:
+        caption = (run.folder / f"{name}.caption.txt").read_text()
+        assert run.record["device"] in caption
+        assert not re.search(r"\bnan\b|CUDA|cold L2", caption)
     return run
 
 

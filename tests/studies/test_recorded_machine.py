@@ -1,12 +1,18 @@
 """The recorded H100 runs of the machine's studies: their numbers follow from their rows."""
 
+import dataclasses
+import functools
+import importlib
 import json
+import re
 
 import pytest
 import torch
+from matplotlib.colors import to_hex
 from support import ROOT
 
 from labkit.cost import CostModel, Roofline
+from labkit.report import PaperStyle, styled
 from labkit.results import read_run
 
 FIGURES = ROOT / "figures" / "h100"
@@ -51,3 +57,105 @@ def test_the_probes_roof_has_the_recorded_ridge():
     numbers = json.loads((FIGURES / "roofline" / "numbers.json").read_text())
     roof = Roofline.from_probes(FIGURES / "roofline", torch.bfloat16)
     assert f"{roof.ridge:.0f}" == numbers["probed_ridge"]
+
+
+def part(study, name):
+    return importlib.import_module(f"labkit_studies.{study}.{name}")
+
+
+@functools.cache
+def results_of(study, rows="suite == suite"):
+    run = read_run(FIGURES / study)
+    return part(study, "results").Results(dataclasses.replace(run, results=run.results.query(rows)))
+
+
+def drawn(study, name):
+    return getattr(part(study, "figures"), name)(results_of(study))
+
+
+def findings_of(study, rows="suite == suite"):
+    findings = part(study, "findings")
+    write = findings.sentences if study == "memory_hierarchy" else findings.paragraphs
+    return list(write(results_of(study, rows)))
+
+
+def test_each_parity_panel_is_square_with_equal_axes_that_hold_every_point():
+    figure, _ = drawn("cost_model", "accuracy")
+    assert len(figure.axes) == 4
+    for axes in figure.axes:
+        low, high = axes.get_xlim()
+        assert (axes.get_ylim(), axes.get_box_aspect()) == ((low, high), 1)
+        markers = [line.get_xydata() for line in axes.lines if line.get_marker() != "None"]
+        assert markers and all(((low < xy) & (xy < high)).all() for xy in markers)
+
+
+def test_a_line_joins_each_launch_ceiling_to_its_workload():
+    figure, _ = drawn("roofline", "roofline")
+    lines = figure.axes[0].lines
+    dashes = {tuple(line.get_xydata()[0]) for line in lines if line.get_marker() == "_"}
+    paths = [line.get_xydata() for line in lines if line.get_marker() == "None"]
+    starts = {tuple(path[-1]): tuple(path[0]) for path in paths}
+    points = results_of("roofline").points.loc[["hrm_attention/1/64", "hrm_down/1/64"]]
+    assert {starts[dash] for dash in dashes} == set(
+        zip(points.intensity, points.tflops, strict=True)
+    )
+
+
+def test_precisions_that_share_a_peak_do_not_hide_each_other():
+    figure, _ = drawn("memory_hierarchy", "matmul")
+    lines = {line.get_label(): line for line in figure.axes[0].lines}
+    assert not set(lines["FP16"].get_xdata()) & set(lines["BF16"].get_xdata())
+
+
+@pytest.mark.parametrize(
+    ("study", "name", "dropped", "words", "kept"),
+    [
+        ("roofline", "projection", "m2-max", "M2 Max", "h100-sxm"),
+        ("memory_hierarchy", "hierarchy", "read_by_all", "read whole", "chase"),
+        ("memory_hierarchy", "matmul", "fp8", "FP8", "bf16"),
+        ("cost_model", "accuracy", "SmolLM2-135M", "SmolLM2-135M", "Qwen2.5-1.5B"),
+        ("cost_model", "errors", "roofline", "plain roofline", "predicted"),
+        ("cost_model", "levers", "kv_4_bit", "4-bit", "kv_8_bit"),
+        ("cost_model", "energy", "level_4", "counter", "level_2"),
+    ],
+)
+def test_a_style_drops_renames_and_recolours_a_series(study, name, dropped, words, kept):
+    style = PaperStyle(drop=(dropped,), rename={kept: "Mine"}, colors={kept: "#123456"})
+    with styled(style):
+        figure, caption = drawn(study, name)
+    colors = {x.get_label(): to_hex(x.get_color()) for axes in figure.axes for x in axes.lines}
+    assert words not in " ".join([*colors, caption])
+    assert [color for label, color in colors.items() if "Mine" in label] == ["#123456"]
+
+
+def test_the_cost_models_answer_is_of_the_untuned_model_and_the_stronger_baseline(held_out):
+    answer = findings_of("cost_model")[0]
+    points = held_out.query("model == 'Qwen2.5-1.5B'")
+    expected = [
+        f"{100 * errors(points[metric], variant).mean():.2g}"
+        for variant in ("predicted", "uncalibrated")
+        for metric in ("tpot", "ttft")
+    ]
+    assert re.findall(r"([\d.]+)%", answer) == expected
+    assert "Qwen2.5-1.5B" in answer and "uncalibrated" in answer
+
+
+def test_an_answer_without_an_untuned_model_says_so():
+    answer = findings_of("cost_model", "model != 'Qwen2.5-1.5B'")[0]
+    assert "No model here was also held out from the tuning" in answer
+
+
+def test_the_table_of_energy_has_each_points_counter(held_out):
+    table, _ = part("cost_model", "tables").energy(results_of("cost_model"))
+    millijoules = 1e3 * held_out["energy", "level_4"].dropna()
+    assert sorted(table["Level 4"]) == pytest.approx(sorted(millijoules))
+
+
+@pytest.mark.parametrize("study", ["roofline", "memory_hierarchy", "cost_model"])
+def test_each_suite_alone_gives_findings_in_whole_sentences(study):
+    for suite in read_run(FIGURES / study).record["suites"]:
+        paragraphs = findings_of(study, f"suite == '{suite}'")
+        assert paragraphs, suite
+        for text in paragraphs:
+            assert text[0].isupper() and text.endswith(".")
+            assert not re.search(r"\bnan\b|–", text), text

@@ -1,4 +1,4 @@
-"""The figures of the `cost_model` study."""
+"""The figures of the `cost_model` study. Each function returns a figure and its caption."""
 
 from __future__ import annotations
 
@@ -7,20 +7,39 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 
 from labkit import report
 from labkit.cost import SUBSYSTEMS
-from labkit.report import PAGE_IN, new_figure, nth_style, plain_log, significant
+from labkit.report import (
+    COLUMN_IN,
+    Style,
+    log_steps,
+    new_figure,
+    plain_log,
+    series_label,
+    series_styles,
+    shown_series,
+    significant,
+)
+from labkit.report.ordered import ordered_styles
+from labkit.report.prose import listed, paragraph
 
+from . import findings
 from .results import (
+    BASELINES,
+    LEVELS,
+    PHASES,
+    SUBSYSTEM_WORDS,
     TIMES,
     TITLES,
     TUNED_MODELS,
     Results,
     describe_focus,
-    describe_point,
+    kv_words,
     mean_error,
+    percent,
 )
 
 # The unit in which each metric is shown, and its size in the stored unit
@@ -30,169 +49,280 @@ _UNITS = {
     "peak_memory": ("GiB", 2**30),
     "energy": ("mJ", 1e-3),
 }
-_LEVELS = {
-    "level_1": "level 1: formula",
-    "level_2": "level 2: calibrated",
-    "level_3": "level 3: sampled power",
-    "level_4": "level 4: counter",
+_PREDICTIONS = {
+    "predicted": "calibrated, no lever",
+    "predicted_levers": "calibrated, with levers",
+    **BASELINES,
 }
-_PHASES = {
-    "prefill": "eager prefill",
-    "decode": "eager decode",
-    "decode_graph": "decode in a graph",
-}
-# Each is lighter than the last, so that they differ in grey too.
-_SUBSYSTEM_COLORS = ["#1B2250", "#0072B2", "#D9690A", "#56B4E9", "#E8D53A", "#EEEEEE"]
-_MOST_POINTS = 40  # in the figure of energy
+_GREYS = {"uncalibrated": Style("0.25", "+"), "roofline": Style("0.6", "x")}
+_HOLLOW: dict[str, Any] = {"markerfacecolor": "none", "markeredgewidth": 0.6, "markersize": 3}
+_WIDE_COLUMN_IN = 5  # the column of a one-column paper is wider than this
+_LEAST_NUMBERED = 7  # in percent; a narrower part of a bar has no room for its number
 
 
-def accuracy(results: Results) -> Figure:
-    """Predicted against measured, with a panel for each metric."""
-    rows, columns = (2, 2) if len(results.held_out) == 4 else (1, len(results.held_out))
-    with new_figure(PAGE_IN, 0.7 + 2.3 * rows, rows, columns) as (figure, axes):
-        for ax, (metric, table) in zip(np.ravel(axes), results.held_out.items(), strict=True):
-            _accuracy_panel(ax, metric, table, results.models, crowded_ratio=40 * rows)
-        figure.suptitle(_held_out_title(results), wrap=True)
+def accuracy(results: Results) -> tuple[Figure, str]:
+    """Predicted against measured, with a square panel for each metric."""
+    height = min(5.2, 1.2 * report.current_style().column_in + 0.35)  # square panels and a legend
+    models = shown_series(results.models)
+    styles = ordered_styles([*results.models, "uncalibrated"], BASELINES, _GREYS)
+    with new_figure(COLUMN_IN, height, 2, 2) as (figure, axes):
+        for ax, (metric, table) in zip(axes.flat, results.held_out.items(), strict=False):
+            _accuracy_panel(ax, metric, table[table["model"].isin(models)], styles)
+        for ax in axes.flat[len(results.held_out) :]:
+            ax.remove()
+        figure.set_layout_engine("constrained", hspace=0.08)
         report.legend(figure)
-    return figure
+
+    errors = [f"{percent(mean_error(x))} for {TITLES[m]}" for m, x in results.held_out.items()]
+    baselines = [percent(mean_error(results.held_out[m], "uncalibrated")) for m in TIMES]
+    caption = paragraph(
+        f"Over all points held out from the calibration, the mean error is {listed(errors)}.",
+        f"Uncalibrated, the two times are off by {listed(baselines)}.",
+        "Each marker is one batch size, context and setting of the levers.",
+        "A perfect prediction lies on the diagonal.",
+        _stars(models),
+        results.method,
+    )
+    return figure, caption
 
 
-def _accuracy_panel(
-    ax: Axes, metric: str, table: pd.DataFrame, models: list[str], crowded_ratio: float
-) -> None:
-    """An axis whose ends differ by `crowded_ratio` or more is labelled only at powers of ten."""
+def _accuracy_panel(ax: Axes, metric: str, table: pd.DataFrame, styles: dict[str, Style]) -> None:
+    """Both axes have the same limits and ticks, so that the diagonal is at 45 degrees."""
     unit, scale = _UNITS[metric]
-    x = table["measured"] / scale
-    y = table["predicted"] / scale
-    if "roofline" in table:
-        faint: dict[str, Any] = {"color": "0.65", "markersize": 2.5, "markeredgewidth": 0.5}
-        ax.plot(x, table["roofline"] / scale, "x", label="formula alone", **faint)
-    hollow: dict[str, Any] = {"markerfacecolor": "none", "markeredgewidth": 0.7, "markersize": 3.5}
-    for index, model in enumerate(models):
-        color, marker = nth_style(index)
-        own = table["model"] == model
-        ax.plot(x[own], y[own], marker, color=color, label=_starred(model), **hollow)
-    ax.set(xscale="log", yscale="log", xlabel=f"measured ({unit})", ylabel=f"predicted ({unit})")
+    baselines = [name for name in shown_series(["uncalibrated"], BASELINES) if name in table]
+    values = table[["measured", "predicted", *baselines]] / scale
+    ax.set_title(TITLES[metric])
+    if table.empty:
+        report.no_data(ax, "left out by the style")
+        return
+    for model, own in values.groupby(table["model"], sort=False):
+        color, marker = styles[model]
+        ax.plot(
+            own["measured"], own["predicted"], marker, color=color, label=_starred(model), **_HOLLOW
+        )
+    for name in baselines:
+        color, marker = styles[name]
+        look: dict[str, Any] = {
+            "color": color,
+            "markersize": 2,
+            "markeredgewidth": 0.35,
+            "zorder": 1,
+        }
+        label = series_label(name, BASELINES)
+        ax.plot(values["measured"], values[name], marker, label=label, **look)
 
-    low, high = x.min() / 1.5, x.max() * 1.5
-    ax.plot((low, high), (low, high), color="0.3", linewidth=0.5, zorder=0)
+    limits = values.min(axis=None) / 1.4, values.max(axis=None) * 1.4
+    ax.plot(limits, limits, color="0.3", linewidth=0.5, zorder=0)
+    ax.set(xscale="log", yscale="log", xlim=limits, ylim=limits, box_aspect=1)
+    ax.set(xlabel=f"measured ({unit})", ylabel=f"predicted ({unit})")
     for axis in (ax.xaxis, ax.yaxis):
-        plain_log(axis, (1, 2, 5) if high / low < crowded_ratio else (1,))
-    title = f"{TITLES[metric]}\nmean error {significant(mean_error(table), 2)}%"
-    if "uncalibrated" in table:
-        title += f" ({mean_error(table, 'uncalibrated'):.0f}% uncalibrated)"
-    ax.set_title(title)
+        plain_log(axis, (1,) if limits[1] > 50 * limits[0] else log_steps(*limits))
 
 
-def errors(results: Results) -> Figure:
+def errors(results: Results) -> tuple[Figure, str]:
     """Each point's signed error of time, by model, beside the two baselines."""
-    models = results.models
-    hollow = {"markerfacecolor": "none", "markeredgewidth": 0.6, "markersize": 3}
-    height = 1.3 + 0.4 * len(models)
-    with new_figure(PAGE_IN, height, 1, 2, sharey=True, sharex=True) as (figure, axes):
+    models = shown_series(results.models)
+    names = shown_series(_PREDICTIONS, _PREDICTIONS)
+    is_wide = report.current_style().column_in > _WIDE_COLUMN_IN
+    rows, columns = (1, 2) if is_wide else (2, 1)
+    height = 0.7 + rows * (0.3 + 0.27 * max(2, len(models)))
+    with new_figure(COLUMN_IN, height, rows, columns, sharex=True, sharey=True) as (figure, axes):
         for ax, metric in zip(axes, TIMES, strict=True):
             table = results.held_out[metric]
-            plain = table[~table["levered"]]
-            levered = table[table["levered"]]
-            for points, variant, shift, marker, color, label in (
-                (plain, "predicted", -0.3, "o", "#0072B2", "calibrated, plain"),
-                (levered, "predicted", -0.1, "^", "#D55E00", "calibrated, with levers"),
-                (table, "uncalibrated", 0.1, "+", "0.15", "uncalibrated"),
-                (table, "roofline", 0.3, "x", "0.6", "roofline formula"),
-            ):
-                y = [models.index(model) + shift for model in points["model"]]
-                ax.plot(points[f"{variant}_error"], y, marker, color=color, label=label, **hollow)
-            ax.axvline(0, color="0.3", linewidth=0.5)
-            ax.set(title=TITLES[metric], xlabel="error (%)", ylim=(len(models) - 0.5, -0.5))
-            ax.set_yticks(range(len(models)), [_starred(model) for model in models])
-            ax.grid(axis="x")
-        figure.suptitle(_held_out_title(results), wrap=True)
+            _errors_panel(ax, table[table["model"].isin(models)], models, names)
+            ax.set(title=TITLES[metric], xlabel="error of the prediction (%)")
+            ax.label_outer()
         report.legend(figure)
-    return figure
+
+    caption = paragraph(
+        findings.answer(results),
+        "Each marker is one held-out point, and lies right of zero if its prediction is too high.",
+        _stars(models),
+        results.method,
+    )
+    return figure, caption
 
 
-def _held_out_title(results: Results) -> str:
-    title = "Points held out from the calibration"
-    if results.tuned_models:
-        title += "; * marks a model on which the form of the fit was tuned"
-    return f"{title}.\n{results.method}"
+def _errors_panel(ax: Axes, table: pd.DataFrame, models: list[str], names: list[str]) -> None:
+    errors = {
+        "predicted": table["predicted_error"][~table["levered"]],
+        "predicted_levers": table["predicted_error"][table["levered"]],
+        **{name: table[f"{name}_error"] for name in BASELINES},
+    }
+    styles = ordered_styles(_PREDICTIONS, _PREDICTIONS, _GREYS)
+    for index, name in enumerate(names):
+        if len(errors[name]):
+            shift = 0.8 * ((index + 0.5) / len(names) - 0.5)
+            y = [models.index(model) + shift for model in table["model"][errors[name].index]]
+            color, marker = styles[name]
+            label = series_label(name, _PREDICTIONS)
+            ax.plot(errors[name], y, marker, color=color, label=label, **_HOLLOW)
+    for row in range(1, len(models), 2):  # a band ties each model's four rows to its name
+        ax.axhspan(row - 0.5, row + 0.5, color="0.95", linewidth=0, zorder=0)
+    ax.axvline(0, color="0.3", linewidth=0.5)
+    ax.set_yticks(range(len(models)), [_starred(model) for model in models])
+    ax.set_ylim(len(models) - 0.5, -0.5)
+    ax.grid(axis="x")
 
 
 def _starred(model: str) -> str:
-    return f"{model}*" if model in TUNED_MODELS else model
+    return series_label(model) + ("*" if model in TUNED_MODELS else "")
 
 
-def levers(results: Results) -> Figure:
-    """Both times against the rank, for each KV precision."""
-    with new_figure(PAGE_IN, 2.6, 1, 2) as (figure, axes):
-        for ax, (metric, table) in zip(axes, results.levers.items(), strict=True):
-            _levers_panel(ax, table.reset_index().query("active_share == 1"))
-            ax.set(xlabel="tensor-train rank", ylabel=f"{TITLES[metric]} (ms)")
-        figure.suptitle(f"{describe_focus(results.levers['tpot'])}. {results.method}", wrap=True)
+def _stars(models: list[str]) -> str:
+    if not set(models) & set(TUNED_MODELS):
+        return ""
+    return "A star marks a model on which the form of the fit was tuned."
+
+
+def levers(results: Results) -> tuple[Figure, str]:
+    """Both times against the rank for each KV precision, and against the active share."""
+    points = results.levers["tpot"].reset_index()
+    words = {_kv_series(size): kv_words(size) for size in points["kv_bytes"]}
+    names = shown_series(words, words)
+    widths = [2.4 * points["rank"].nunique(), 1.7 * points["active_share"].nunique()]
+    layout = {"sharex": "col", "sharey": "row", "width_ratios": widths}
+    with new_figure(COLUMN_IN, 3.5, 2, 2, **layout) as (figure, axes):
+        for (left, right), (metric, table) in zip(axes, results.levers.items(), strict=True):
+            table = table.reset_index()
+            table["series"] = table["kv_bytes"].map(_kv_series)
+            by_rank = table.query("active_share == 1")
+            by_share = table.query("rank == 0 and kv_bytes == 2")
+            _levers_panel(left, by_rank, "rank", names, words)
+            _levers_panel(right, by_share, "active_share", names, words)
+            left.set_ylim(0, 1.1 * table[["measured", "predicted"]].max(axis=None) / 1e3)
+            left.set_title(f"{TITLES[metric]} (ms)")
+        left.set_xlabel("tensor-train rank")
+        right.set_xlabel("active share")
+        right.plot([], [], "_", color="black", markersize=6, label="predicted")
         report.legend(figure)
-    return figure
+
+    each = []
+    for metric, table in results.levers.items():
+        error = (table["predicted"] / table["measured"] - 1).abs().mean()
+        each.append(f"{percent(100 * error)} in {TITLES[metric]}")
+    caption = paragraph(
+        f"Over all settings of the levers, the prediction's mean error is {listed(each)}.",
+        "Markers are measured, and the dash at each is its prediction.",
+        "Left: tensor trains in place of dense linear layers, at each precision of the KV cache.",
+        "Right: the share of the tokens on which the dense feed-forward layers run.",
+        f"The model is {describe_focus(points)}.",
+        "The form of the fit was tuned on it." if points["model"].isin(TUNED_MODELS).any() else "",
+        results.method,
+    )
+    return figure, caption
 
 
-def _levers_panel(ax: Axes, table: pd.DataFrame) -> None:
-    ranks = sorted(table["rank"].unique(), key=lambda rank: (rank == 0, rank))  # dense comes last
-    for index, (kv_bytes, own) in enumerate(table.groupby("kv_bytes", sort=False)):
-        color, marker = nth_style(index)
-        x = own["rank"].map(ranks.index) + 0.06 * (index - 1)
-        label = f"measured, KV {kv_bytes:g} B"
+def _kv_series(kv_bytes: float) -> str:
+    return f"kv_{8 * kv_bytes:g}_bit"
+
+
+def _levers_panel(
+    ax: Axes, table: pd.DataFrame, lever: str, names: list[str], words: dict[str, str]
+) -> None:
+    settings = sorted(table[lever].unique(), key=lambda x: (x == 0, x))  # dense comes last
+    styles = ordered_styles(words, words)
+    present = [name for name in names if (table["series"] == name).any()]
+    for index, name in enumerate(present):
+        own = table[table["series"] == name]
+        shift = 0.8 * ((index + 0.5) / len(present) - 0.5)
+        x = own[lever].map(settings.index) + shift
+        color, marker = styles[name]
+        label = series_label(name, words)
         ax.plot(x, own["measured"] / 1e3, marker, color=color, markersize=3.5, label=label)
-
-        # A line joins the tensor trains' predictions. One that it cannot join gets a dash.
-        y = own["predicted"] / 1e3
-        trains = own["rank"] > 0
-        alone = ~trains | (trains.sum() == 1)
-        ax.plot(x[trains], y[trains], color=color, linewidth=0.7)
-        ax.hlines(y[alone], x[alone] - 0.15, x[alone] + 0.15, color=color, linewidth=0.7)
-    ax.plot([], [], color="0.3", linewidth=0.7, label="predicted")
-    ax.set_xticks(range(len(ranks)), [rank or "dense" for rank in ranks])
-    ax.set_ylim(0, 1.05 * ax.get_ylim()[1])
+        ax.plot(x, own["predicted"] / 1e3, "_", color="black", markersize=5, markeredgewidth=0.6)
+    ax.set_xticks(range(len(settings)), [f"{x:g}" if x else "dense" for x in settings])
+    ax.set_xlim(-0.55, len(settings) - 0.45)
     ax.grid(axis="y")
 
 
-def energy(results: Results) -> Figure:
-    """A token's energy at each level, for the points that read the sensors."""
-    table = results.energies.head(_MOST_POINTS)
-    y = range(len(table))
-    hollow = {"markerfacecolor": "none", "markeredgewidth": 0.7, "markersize": 5}
-    with new_figure(PAGE_IN, 1.2 + 0.16 * len(table)) as (figure, ax):
-        for level, label in _LEVELS.items():
-            if level in table:
-                color, marker = report.style_of(level)
-                millijoules = 1e3 * table[level].to_numpy()
-                ax.plot(millijoules, y, marker, color=color, label=label, **hollow)
-        ax.set_yticks(y, [describe_point(point) for point in table.index])
-        ax.set(xscale="log", xlabel="energy per decoded token (mJ)", ylim=(len(table) - 0.5, -0.5))
-        low, high = ax.get_xlim()
-        ax.set_xlim(min(low, high / 5), high)
-        plain_log(ax.xaxis, (1, 3) if high / low < 1000 else (1,))
-        ax.grid()
-        figure.suptitle(results.method, wrap=True)
+def energy(results: Results) -> tuple[Figure, str]:
+    """A token's energy by the best level, and how far each of the others is from that."""
+    table = 1e3 * results.energies
+    levels = shown_series([level for level in LEVELS if level in table], LEVELS)
+    if not levels:
+        raise ValueError("the style drops every level of energy that this run has")
+    *others, best = levels
+    batch = table.index.get_level_values("batch_size").astype(float)
+    errors = 100 * (table[others].div(table[best], axis="index") - 1)
+    rows, height = (2, 3.6) if others else (1, 2.2)
+    with new_figure(COLUMN_IN, height, rows, sharex=True, squeeze=False) as (figure, axes):
+        top, bottom = axes[0, 0], axes[-1, 0]
+        styles = series_styles(figure, levels)
+        for level in reversed(levels):
+            ax, values = (top, table[level]) if level == best else (bottom, errors[level])
+            color, marker = styles[level]
+            look = _HOLLOW | {"color": color, "markersize": 4, "label": series_label(level, LEVELS)}
+            ax.plot(batch, values.to_numpy(float), marker, **look)
+            ax.grid(visible=True, axis="y")
+        top.set(yscale="log", ylabel="energy per token (mJ)")
+        top.set_ylim(table[best].min() / 2, table[best].max() * 2)
+        plain_log(top.yaxis, log_steps(*top.get_ylim()))
+        if others:
+            bottom.axhline(0, color="0.3", linewidth=0.5, zorder=1)
+            bottom.set_ylabel("difference (%)")
+        bottom.set_xscale("log", base=2)
+        bottom.set(xlabel="batch size", xlim=(batch.min() / 1.5, batch.max() * 1.5))
+        bottom.xaxis.set_major_formatter(lambda x, _: f"{x:g}")
         report.legend(figure)
-    return figure
+
+    each = [f"{percent(errors[x].abs().mean())} for the {series_label(x, LEVELS)}" for x in others]
+    span = report.span_of(table[best])
+    caption = paragraph(
+        f"By the {series_label(best, LEVELS)}, a decoded token takes {span} mJ.",
+        f"The lower panel shows the difference from that, whose mean size is {listed(each)}."
+        if others
+        else "",
+        "Levels 1 and 2 are estimates. Levels 3 and 4 are measured, and include idle power.",
+        f"Each marker is one held-out point, with its own model, context and levers, on "
+        f"{results.machine}.",
+    )
+    return figure, caption
 
 
-def breakdown(results: Results) -> Figure:
+def breakdown(results: Results) -> tuple[Figure, str]:
     """A bar for each phase, divided among the subsystems."""
-    wall_us = results.wall_times["profiled"]
-    shares = 100 * results.subsystems.div(wall_us, axis=0)
-    y = range(len(shares))
-    with new_figure(PAGE_IN, 1.2 + 0.3 * len(shares)) as (figure, ax):
-        left = 0
-        for subsystem, color in zip(SUBSYSTEMS, _SUBSYSTEM_COLORS, strict=True):
-            bars = ax.barh(y, shares[subsystem], 0.65, left, color=color, label=subsystem)
-            texts = [f"{share:.0f}" if share >= 2.5 else "" for share in shares[subsystem]]
-            ink = "white" if color in _SUBSYSTEM_COLORS[:2] else "black"
-            ax.bar_label(bars, texts, label_type="center", size=6, color=ink)
-            left = left + shares[subsystem]
-        labels = [f"{_PHASES[phase]}, {significant(us / 1e3)} ms" for phase, us in wall_us.items()]
-        ax.set_yticks(y, labels)
-        ax.set(xlabel="share of the profiled run's wall time (%)", ylim=(len(shares) - 0.5, -0.5))
-        focus = describe_focus(results.run.rows("wall_time", suite="breakdown"))
-        steps = results.run.record["parameters"]["new_tokens"] - 1
-        figure.suptitle(f"{focus}, then {steps} steps. {results.machine}", wrap=True)
+    phases = shown_series(results.subsystems.index, PHASES)
+    names = shown_series(SUBSYSTEMS, SUBSYSTEM_WORDS)
+    wall_us = results.wall_times["profiled"][phases]
+    shares = 100 * results.subsystems.loc[phases].div(wall_us, axis="index")
+    with new_figure(COLUMN_IN, 0.9 + 0.36 * len(phases)) as (figure, ax):
+        styles = ordered_styles(SUBSYSTEMS, SUBSYSTEM_WORDS, {"idle": Style("0.5", "")})
+        left = np.zeros(len(phases))
+        for name in names:
+            _draw_parts(ax, name, shares[name], left, styles[name].color)
+            left = left + shares[name].to_numpy()
+        for row, (phase, us) in enumerate(wall_us.items()):
+            label = f"{series_label(phase, PHASES)}, {significant(us / 1e3)} ms"
+            ax.text(0, row - 0.27, label, va="bottom")
+        ax.set(xlabel="share of the profiled wall time (%)", xlim=(0, max(100, *left)))
+        ax.set(yticks=[], ylim=(len(phases) - 0.6, -0.7))
+        ax.spines["left"].set_visible(False)
         report.legend(figure)
-    return figure
+
+    largest = [
+        f"{series_label(phase, PHASES)} spends {row.max():.0f}% "
+        f"{findings.describe_subsystem(row.idxmax())}"
+        for phase, row in shares.iterrows()
+    ]
+    focus = describe_focus(results.run.rows("wall_time", suite="breakdown"))
+    caption = paragraph(
+        f"Of its time under the profiler, {listed(largest)}.",
+        "Idle time is the gaps between kernels, which the profiler widens where the host sets the "
+        "pace.",
+        f"The trace is of one prefill and {results.steps} decode steps of {focus}, on "
+        f"{results.machine}.",
+    )
+    return figure, caption
+
+
+def _draw_parts(ax: Axes, name: str, shares: pd.Series, left: np.ndarray, color: str) -> None:
+    """Draw one subsystem's part of every bar. Idle time is no work, so its part is left empty."""
+    face, edge = ("white", color) if name == "idle" else (color, "white")
+    look: dict[str, Any] = {"color": face, "edgecolor": edge, "linewidth": 0.4}
+    label = series_label(name, SUBSYSTEM_WORDS)
+    bars = ax.barh(range(len(shares)), shares, 0.46, left, label=label, **look)
+    texts = [f"{share:.0f}" if share >= _LEAST_NUMBERED else "" for share in shares]
+    lightness = np.dot(to_rgb(face), (0.3, 0.59, 0.11))
+    ink = "white" if lightness < 0.5 else "black"
+    ax.bar_label(bars, texts, label_type="center", size="small", color=ink)

@@ -1,4 +1,4 @@
-"""The findings and the headline numbers of the `cost_model` study."""
+"""The findings and the headline numbers of the `cost_model` study, and what its captions share."""
 
 from __future__ import annotations
 
@@ -6,36 +6,43 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from labkit.cost import SUBSYSTEMS, CostModel
-from labkit.report import significant, span_of
+from labkit.cost import CostModel
+from labkit.report import series_label, significant, span_of
+from labkit.report.prose import listed, paragraph
 
 from .points import LEVERS, NO_LEVERS, POINT
 from .results import (
+    BASELINES,
+    PHASES,
+    SUBSYSTEM_WORDS,
     TIMES,
     TITLES,
     Results,
     describe_focus,
     describe_point,
+    kv_words,
     mean_error,
-    moved_levers,
+    percent,
     worst_error,
 )
 
 _FOCUS = [name for name in POINT if name not in LEVERS]
+_LEAST_SHARE = 0.05  # of a phase's time; a subsystem with less is left to the table
 
 
 def paragraphs(results: Results) -> Iterator[str]:
-    yield f"{results.method}."
+    found = []
     if results.held_out:
-        yield from _tuning(results)
-        yield _coverage(results)
-        yield from (_accuracy(results, metric) for metric in results.held_out)
-        yield from _roofline(results)
-    yield from _caveats(results)
-    yield from _calibration(results)
-    yield from _levers(results)
-    yield from _breakdown(results)
-    yield from _transformers(results)
+        found += [
+            answer(results),
+            paragraph(_memory(results), _energy(results)),
+            paragraph(_all_models(results), tuning(results), _roofline(results)),
+            *(_worst_and_interval(results, metric) for metric in TIMES),
+            paragraph(_coverage(results), _extrapolation(results), results.method),
+            paragraph(_allocator(results), _sensors(results)),
+        ]
+    found += [_calibration(results), _levers(results), *_breakdown(results), _transformers(results)]
+    return filter(None, found)
 
 
 def numbers(results: Results) -> dict[str, str]:
@@ -61,68 +68,65 @@ def numbers(results: Results) -> dict[str, str]:
     return found
 
 
-def _tuning(results: Results) -> Iterator[str]:
-    if not results.tuned_models:
-        return
-    yield (
-        f"The form of the fit was tuned on {', '.join(results.tuned_models)}, so those models are "
-        "held out from the calibration only."
+def answer(results: Results) -> str:
+    """Give the errors of time on the models that were held out most, beside the best baseline."""
+    tables = [results.held_out[metric] for metric in TIMES]
+    held_from = "the calibration"
+    if results.untuned_models:
+        tables = [table.query("not tuned_on") for table in tables]
+        held_from = "both the calibration and the tuning"
+    models = listed(results.untuned_models or results.tuned_models)
+    baseline = min(BASELINES, key=lambda name: sum(mean_error(x, name) for x in tables))
+    text = (
+        f"On {results.machine}, the calibrated model predicts time per output token with a mean "
+        f"error of {percent(mean_error(tables[0]))}, and time to first token with one of "
+        f"{percent(mean_error(tables[1]))}, over {_points(len(tables[0]))} of {models} held out "
+        f"from {held_from}. The stronger baseline, the {series_label(baseline, BASELINES)}, is "
+        f"off by {_both_errors(tables, baseline)}."
     )
     if not results.untuned_models:
-        return
-    for metric in TIMES:
-        table = results.held_out[metric].query("not tuned_on")
-        yield (
-            f"On {', '.join(results.untuned_models)}, held out from that tuning too, the error of "
-            f"{TITLES[metric]} is {significant(mean_error(table), 2)}% on average over "
-            f"{len(table)} points. Uncalibrated, it is {mean_error(table, 'uncalibrated'):.0f}%."
-        )
-
-
-def _coverage(results: Results) -> str:
-    table = results.held_out["tpot"]
-    all_three = table.query("rank > 0 and active_share < 1 and kv_bytes < 2")
-    longest_seconds = results.held_out["ttft"]["measured"].max() / 1e6
-    largest_gib = results.held_out["peak_memory"]["measured"].max() / 2**30
-    return (
-        f"{len(table)} points of {', '.join(results.models)} are held out from the calibration: "
-        f"batch {span_of(table['batch_size'])}, context {span_of(table['context'])}. "
-        f"{table['levered'].sum()} move a lever, and {len(all_three)} move all three. The longest "
-        f"prefill took {significant(longest_seconds)} s, and the largest point "
-        f"{significant(largest_gib)} GiB."
-    )
-
-
-def _accuracy(results: Results, metric: str) -> str:
-    table = results.held_out[metric]
-    errors = table["predicted_error"].abs()
-    worst = table.loc[errors.idxmax()]
-    text = (
-        f"Error of {TITLES[metric]}: {significant(errors.mean(), 2)}% on average over "
-        f"{len(table)} points, and {significant(worst['predicted_error'], 2)}% at worst "
-        f"({describe_point(worst[POINT])})."
-    )
-    if "uncalibrated" in table:
-        text += f" Uncalibrated, it is {mean_error(table, 'uncalibrated'):.0f}%."
-    if "roofline" in table:
-        text += f" The formula alone is off by {mean_error(table, 'roofline'):.0f}%."
-    if metric == "energy":
-        text += f" {(errors <= 10).sum()} points are within 10% of the counter."
-    if metric in TIMES:
-        low = results.by_variant("held_out", metric, column="low")["predicted"]
-        high = results.by_variant("held_out", metric, column="high")["predicted"]
-        measured = table.set_index(POINT)["measured"]
-        inside = measured.between(low[measured.index], high[measured.index]).sum()
-        half_width = 100 * ((high / low).median() ** 0.5 - 1)
-        text += f" The 95% interval, ±{half_width:.0f}%, holds {inside} of the points."
+        text += " No model here was also held out from the tuning of the fit's form."
     return text
 
 
-def _roofline(results: Results) -> Iterator[str]:
-    for metric in TIMES:
-        if len(errors := _plain_roofline_errors(results.held_out[metric])):
-            each = ", ".join(f"{error:.0f}% for {model}" for model, error in errors.items())
-            yield f"With no lever moved, the formula's error of {TITLES[metric]} is {each}."
+def tuning(results: Results) -> str:
+    if not results.tuned_models:
+        return ""
+    return f"The form of the fit was tuned on other points of {listed(results.tuned_models)}."
+
+
+def _both_errors(tables: list[pd.DataFrame], variant: str) -> str:
+    return listed(percent(mean_error(table, variant)) for table in tables)
+
+
+def _points(count: int) -> str:
+    return "one point" if count == 1 else f"{count} points"
+
+
+def _all_models(results: Results) -> str:
+    if not (results.tuned_models and results.untuned_models):
+        return ""  # the answer was of all the models already
+    tables = [results.held_out[metric] for metric in TIMES]
+    return (
+        f"Over all {len(tables[0])} points of {len(results.models)} models, the mean errors in "
+        f"time per output token and time to first token are {_both_errors(tables, 'predicted')}, "
+        f"against {_both_errors(tables, 'uncalibrated')} uncalibrated."
+    )
+
+
+def _roofline(results: Results) -> str:
+    tables = [results.held_out[metric] for metric in TIMES]
+    sentences = [
+        "Over all points, the plain roofline misses time per output token and time to first token "
+        f"by {_both_errors(tables, 'roofline')} on average."
+    ]
+    for metric, table in zip(TIMES, tables, strict=True):
+        errors = _plain_roofline_errors(table)
+        each = [f"{percent(error)} for {model}" for model, error in errors.items()]
+        if each:
+            span = f"between {each[0]} and {each[-1]}" if len(each) > 1 else each[0]
+            sentences.append(f"With no lever moved, its error in {TITLES[metric]} is {span}.")
+    return paragraph(*sentences)
 
 
 def _plain_roofline_errors(table: pd.DataFrame) -> pd.Series:
@@ -131,76 +135,199 @@ def _plain_roofline_errors(table: pd.DataFrame) -> pd.Series:
     return plain["roofline_error"].abs().groupby(plain["model"]).mean().sort_values()
 
 
-def _caveats(results: Results) -> Iterator[str]:
-    allocated = results.by_variant("held_out", "peak_allocated", "measured")["measured"]
-    if len(allocated):
-        tensors = results.by_variant("held_out", "peak_memory", "measured").reindex(allocated.index)
-        workspaces = CostModel.load(results.run.folder).workspace_bytes
-        extra = allocated - tensors["measured"]
-        error = ((tensors["predicted"] + workspaces) / allocated - 1).abs()
-        yield (
-            f"The allocator's own peak is {span_of(extra, 2**-20)} MiB higher. With "
-            f"{significant(workspaces / 2**20)} MiB for cuBLAS's workspaces, from torch's "
-            f"defaults, it is predicted within {error.mean():.2%} on average and "
-            f"{error.max():.2%} at worst."
+def _memory(results: Results) -> str:
+    table = results.held_out["peak_memory"]
+    return (
+        "The peak memory that tensors ask for needs no calibration, and its prediction is off by "
+        f"{percent(mean_error(table))} on average and {percent(worst_error(table))} at worst over "
+        f"{_points(len(table))}."
+    )
+
+
+def _energy(results: Results) -> str:
+    if "energy" not in results.held_out:
+        return "Energy is untested here, since no point has both a prediction and a counter."
+    table = results.held_out["energy"]
+    text = (
+        f"The predicted energy per token differs from the device's counter by "
+        f"{percent(mean_error(table))} on average and {percent(worst_error(table))} at worst over "
+        f"{_points(len(table))}"
+    )
+    if "roofline" in table:
+        text += f", where the formula alone is off by {percent(mean_error(table, 'roofline'))}"
+    text += "."
+    untuned = table.query("not tuned_on")
+    if 0 < len(untuned) < len(table):
+        text += (
+            f" Its mean error is {percent(mean_error(untuned))} on the {_points(len(untuned))} "
+            "held out from the tuning too."
         )
-    if len(sensors := results.by_variant("held_out", "energy", "level_3", "level_4")):
-        ratio = span_of(sensors["level_3"] / sensors["level_4"])
-        yield f"Sampled power gives {ratio} times the counter's energy."
+    return text
+
+
+def _worst_and_interval(results: Results, metric: str) -> str:
+    table = results.held_out[metric]
+    worst = table.loc[table["predicted_error"].abs().idxmax()]
+    direction = "too high" if worst["predicted_error"] > 0 else "too low"
+    low = results.by_variant("held_out", metric, column="low")["predicted"]
+    high = results.by_variant("held_out", metric, column="high")["predicted"]
+    measured = table.set_index(POINT)["measured"]
+    inside = measured.between(low[measured.index], high[measured.index]).sum()
+    factor = (high / low).median() ** 0.5
+    return (
+        f"The worst prediction of {TITLES[metric]} is {percent(worst_error(table))} {direction}, "
+        f"for {describe_point(worst[POINT])}. The 95% interval typically spans a factor of "
+        f"{significant(factor)} to either side of the prediction, and holds {inside} of the "
+        f"{len(table)} measurements."
+    )
+
+
+def _coverage(results: Results) -> str:
+    table = results.held_out["tpot"]
+    all_three = table.query("rank > 0 and active_share < 1 and kv_bytes < 2")
+    longest_seconds = results.held_out["ttft"]["measured"].max() / 1e6
+    largest_gib = results.held_out["peak_memory"]["measured"].max() / 2**30
+    return (
+        f"The test covers {_points(len(table))}, at batch {span_of(table['batch_size'])} and "
+        f"context {span_of(table['context'])}. A lever (tensor-train rank, active share or KV "
+        f"precision) is moved at {table['levered'].sum()} of them, and all three at "
+        f"{len(all_three)}. The longest prefill took {significant(longest_seconds)} s, and the "
+        f"largest point needed {significant(largest_gib)} GiB."
+    )
+
+
+def _extrapolation(results: Results) -> str:
     notes = results.run.rows("tpot", suite="held_out", variant="predicted")["note"]
-    if warned := (notes != "").sum():
-        yield f"At {warned} points the prediction warned that it extrapolates."
+    warned = (notes != "").sum()
+    return f"At {_points(warned)} the prediction warned that it extrapolates." if warned else ""
 
 
-def _calibration(results: Results) -> Iterator[str]:
+def _allocator(results: Results) -> str:
+    allocated = results.by_variant("held_out", "peak_allocated", "measured")["measured"]
+    if allocated.empty:
+        return ""
+    tensors = results.by_variant("held_out", "peak_memory", "measured").reindex(allocated.index)
+    workspaces = CostModel.load(results.run.folder).workspace_bytes
+    extra = allocated - tensors["measured"]
+    error = ((tensors["predicted"] + workspaces) / allocated - 1).abs()
+    return (
+        f"The allocator's own peak is {span_of(extra, 2**-20)} MiB above what tensors ask for. "
+        f"With {significant(workspaces / 2**20)} MiB added for cuBLAS's workspaces, from torch's "
+        f"defaults, it is predicted within {error.mean():.2%} on average and {error.max():.2%} at "
+        "worst."
+    )
+
+
+def _sensors(results: Results) -> str:
+    sensors = results.by_variant("held_out", "energy", "level_3", "level_4")
+    if sensors.empty:
+        return ""
+    ratio = span_of(sensors["level_3"] / sensors["level_4"])
+    return f"Sampled power gives {ratio} times the energy that the counter does."
+
+
+def _calibration(results: Results) -> str:
     run = results.run
+    sentences = []
     for seen in run.rows("shapes_seen").itertuples():
-        yield (
-            f"The calibration ({seen.source}) took "
-            f"{significant(run.value('calibration_time'))} s for "
-            f"{run.value('operations'):.0f} operations and "
-            f"{run.value('decoders'):.0f} decoders. It saw {seen.value:.0f} of the test "
-            f"models' {seen.n:.0f} weight shapes."
+        subject = "The calibration" if seen.source == "new" else "The saved calibration"
+        sentences.append(
+            f"{subject} took {significant(run.value('calibration_time'))} s, for "
+            f"{run.value('operations'):.0f} operations and {run.value('decoders'):.0f} decoders. "
+            f"It timed {int(seen.value) or 'none'} of the test models' {seen.n:.0f} weight shapes."
         )
     for us in run.rows("prediction_time")["value"]:
-        yield f"A prediction takes {significant(us / 1e3, 2)} ms on the host."
+        sentences.append(f"A prediction takes {significant(us / 1e3, 2)} ms on the host.")
+    return paragraph(*sentences)
 
 
-def _levers(results: Results) -> Iterator[str]:
+def _levers(results: Results) -> str:
+    """Say what each lever does to both times when it is moved alone."""
     if results.levers["tpot"].empty:
-        return
+        return ""
     times = pd.concat({m: table["measured"] for m, table in results.levers.items()}, axis=1)
     times = times.droplevel(_FOCUS)
     plain = tuple(NO_LEVERS.values())
     if plain not in times.index:
-        return
-    each = []
-    for levers, ratio in (times / times.loc[plain]).iterrows():
-        moved = moved_levers(*levers)
-        if len(moved) == 1:
-            each.append(f"{moved[0]}: {ratio['tpot']:.2f} and {ratio['ttft']:.2f}")
+        return ""
+    ratios = (times / times.loc[plain]).reset_index()
+    moved = ratios[LEVERS] != pd.Series(NO_LEVERS)
+    sentences = []
+    for lever in LEVERS:
+        own = ratios[moved[lever] & (moved.sum(axis="columns") == 1)]
+        if len(own):
+            sentences.append(
+                f"With {_settings(lever, own[lever])}, time per output token is multiplied by "
+                f"{_factors(own['tpot'])}, and time to first token by {_factors(own['ttft'])}."
+            )
+    if not sentences:
+        return ""
     focus = describe_focus(results.levers["tpot"])
-    yield f"{focus}. TPOT and TTFT with one lever, over those without: {'; '.join(each)}."
+    return paragraph(f"Each lever was also moved alone, on {focus}.", *sentences)
+
+
+def _settings(lever: str, values: pd.Series) -> str:
+    if lever == "kv_bytes":
+        return listed(map(kv_words, values))
+    name = "tensor trains of rank" if lever == "rank" else "an active share of"
+    return f"{name} {listed(f'{value:g}' for value in values)}"
+
+
+def _factors(ratios: pd.Series) -> str:
+    return listed(f"{ratio:.2f}" for ratio in ratios)
 
 
 def _breakdown(results: Results) -> Iterator[str]:
+    if results.subsystems.empty:
+        return
+    focus = describe_focus(results.run.rows("wall_time", suite="breakdown"))
+    sentences = [f"The profiler traced one prefill and {results.steps} decode steps of {focus}."]
+    sums = []
     for phase, us in results.subsystems.iterrows():
-        each = ", ".join(f"{name} {us[name] / us.sum():.0%}" for name in SUBSYSTEMS)
-        shares = us.sum() / results.wall_times.loc[phase]
-        yield (
-            f"Breakdown of {phase}: {each}. The sum is {shares['profiled']:.1%} of that run's wall "
-            f"time, and {shares['unprofiled']:.1%} of the time without the profiler."
-        )
+        shares = (us / results.wall_times.loc[phase, "profiled"]).sort_values(ascending=False)
+        each = [
+            f"{share:.0%} {describe_subsystem(name)}"
+            for name, share in shares.items()
+            if share >= min(_LEAST_SHARE, shares.max())
+        ]
+        sentences.append(f"{capitalized(series_label(phase, PHASES))} spends {listed(each)}.")
+        sums.append((phase, us.sum() / results.wall_times.loc[phase]))
+    yield paragraph(*sentences)
+
+    profiled = pd.Series([100 * share["profiled"] for _, share in sums])
+    each = [f"{share['unprofiled']:.1%} for {series_label(phase, PHASES)}" for phase, share in sums]
+    yield (
+        f"The parts of a breakdown sum to {span_of(profiled, unit='%')} of the profiled run's wall "
+        "time. Of the time without the profiler, which is the real test, they sum to "
+        f"{listed(each)}."
+    )
 
 
-def _transformers(results: Results) -> Iterator[str]:
-    version = results.run.record["versions"].get("transformers") or "not recorded"
-    for metric in ("ttft", "tpot"):
-        variants = ("eager", "transformers")
+def describe_subsystem(name: str) -> str:
+    """Complete the words `spends 20%`."""
+    label = series_label(name, SUBSYSTEM_WORDS)
+    return label if name == "idle" else f"in {label}"
+
+
+def capitalized(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def _transformers(results: Results) -> str:
+    variants = ("eager", "transformers")
+    each = []
+    for metric in TIMES:
         table = results.by_variant("transformers", f"{metric}_wall", *variants, keys=_FOCUS)
         for _, ms in (table / 1e3).iterrows():
-            yield (
-                f"Run eagerly, {TITLES[metric]} is {significant(ms['eager'])} ms for the Decoder "
-                f"and {significant(ms['transformers'])} ms for transformers' model (version "
-                f"{version}; {describe_focus(table)})."
+            each.append(
+                f"{TITLES[metric]} is {significant(ms['eager'])} ms for labkit and "
+                f"{significant(ms['transformers'])} ms for transformers"
             )
+    if not each:
+        return ""
+    version = results.run.record["versions"].get("transformers") or "(version not recorded)"
+    focus = describe_focus(results.run.rows("ttft_wall", suite="transformers"))
+    return (
+        f"The predictions are for labkit's decoder, and not for that of transformers {version}. "
+        f"Run eagerly on {focus}, {', and '.join(each)}."
+    )

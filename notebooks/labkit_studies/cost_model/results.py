@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from labkit import report
+from labkit.report.prose import listed
 from labkit.results import Run
 
 from .points import POINT
@@ -20,6 +21,26 @@ TITLES = {
 }
 # The form of the fit was chosen on an earlier draw of points from these.
 TUNED_MODELS = ["SmolLM2-135M", "SmolLM2-360M", "Qwen2.5-0.5B", "Llama-3.2-1B", "Llama-3.1-8B"]
+BASELINES = {"uncalibrated": "uncalibrated model", "roofline": "plain roofline"}
+LEVELS = {
+    "level_1": "formula (level 1)",
+    "level_2": "calibrated model (level 2)",
+    "level_3": "sampled power (level 3)",
+    "level_4": "energy counter (level 4)",
+}
+PHASES = {
+    "prefill": "eager prefill",
+    "decode": "eager decode",
+    "decode_graph": "CUDA-graph decode",
+}
+SUBSYSTEM_WORDS = {
+    "attention": "attention",
+    "linear": "linear layers",
+    "norm": "norms",
+    "cache": "KV cache",
+    "other": "other kernels",
+    "idle": "idle",
+}
 _ENERGY_ROLES = {"level_1": "roofline", "level_2": "predicted", "level_4": "measured"}
 
 
@@ -29,9 +50,11 @@ class Results:
     def __init__(self, run: Run) -> None:
         self.run = run
         parameters = run.record["parameters"]
-        self.machine = f"{run.record['device']}, {parameters['dtype']}"
-        path = "CUDA graphs" if parameters["device"].startswith("cuda") else "torch path"
-        self.method = f"{self.machine}, {path}"
+        self.machine = f"{run.record['device']} in {parameters['dtype']}"
+        is_cuda = parameters["device"].startswith("cuda")
+        timing = "in CUDA graphs" if is_cuda else "on the torch path by the wall clock"
+        self.method = f"Times are medians of back-to-back runs {timing}, on {self.machine}."
+        self.steps = parameters["new_tokens"] - 1
 
         # For each metric, the held-out points that have both a prediction and a measurement
         self.held_out = {m: table for m in TITLES if len(table := self._with_errors(m))}
@@ -87,24 +110,35 @@ def worst_error(table: pd.DataFrame) -> float:
     return table["predicted_error"].abs().max()
 
 
+def percent(value: float) -> str:
+    """Write an error to two figures."""
+    return f"{report.significant(value, 2)}%"
+
+
+def kv_words(kv_bytes: float) -> str:
+    return f"{8 * kv_bytes:g}-bit KV"
+
+
 def moved_levers(rank: int, active_share: float, kv_bytes: float) -> list[str]:
     moved = []
     if rank > 0:
         moved.append(f"rank {rank}")
     if active_share < 1:
-        moved.append(f"share {active_share:g}")
+        moved.append(f"active share {active_share:g}")
     if kv_bytes < 2:
-        moved.append(f"KV {kv_bytes:g} B")
+        moved.append(kv_words(kv_bytes))
     return moved
 
 
 def describe_point(point: Sequence) -> str:
-    """Put the values of `POINT` into words, such as `toy-96, 2 × 128, rank 8`."""
+    """Put the values of `POINT` into words."""
     model, batch_size, context, *levers = point
-    return ", ".join([model, f"{batch_size} × {context:,}", *moved_levers(*levers)])
+    text = f"{model} at batch {batch_size} and context {context}"
+    moved = moved_levers(*levers)
+    return f"{text}, with {listed(moved)}" if moved else text
 
 
 def describe_focus(table: pd.DataFrame) -> str:
     """Name the model and the sizes that all the rows of `table` share."""
     first = table.reset_index().iloc[0]
-    return f"{first['model']}, batch {first['batch_size']} × {first['context']:,} tokens"
+    return f"{first['model']} at batch {first['batch_size']} and context {first['context']}"

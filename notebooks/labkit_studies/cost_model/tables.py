@@ -8,9 +8,28 @@ from collections.abc import Iterator
 import pandas as pd
 
 from labkit.cost import SUBSYSTEMS
+from labkit.report import series_label
+from labkit.report.prose import paragraph
 
+from . import findings
 from .points import POINT
-from .results import TIMES, TITLES, Results, mean_error, worst_error
+from .results import (
+    LEVELS,
+    PHASES,
+    SUBSYSTEM_WORDS,
+    TIMES,
+    TITLES,
+    Results,
+    describe_focus,
+    mean_error,
+    percent,
+    worst_error,
+)
+
+_LEVERS_CAPTION = (
+    "Rank is that of the tensor trains, and a dash is a dense layer. "
+    "Share is that of the tokens on which the feed-forward layers run."
+)
 
 
 def errors(results: Results) -> tuple[pd.DataFrame, str]:
@@ -18,17 +37,24 @@ def errors(results: Results) -> tuple[pd.DataFrame, str]:
     rows = [
         {
             "Metric": TITLES[metric],
-            "Points of": name,
+            "Subset": name,
             "Points": len(points),
             "Mean (%)": mean_error(points),
             "Worst (%)": worst_error(points),
             "Uncalibrated (%)": _baseline_error(points, "uncalibrated"),
-            "Formula alone (%)": _baseline_error(points, "roofline"),
+            "Roofline (%)": _baseline_error(points, "roofline"),
         }
         for metric in results.held_out
         for name, points in _subsets(results, metric)
     ]
-    return pd.DataFrame(rows), f"Absolute error. {_held_out_caption(results)}"
+    caption = paragraph(
+        "The calibrated model's absolute error on points held out from the calibration, beside the "
+        "mean errors of the uncalibrated model and the plain roofline.",
+        "For energy, the last column is the formula alone." if "energy" in results.held_out else "",
+        findings.tuning(results),
+        results.method,
+    )
+    return pd.DataFrame(rows), caption
 
 
 def _baseline_error(points: pd.DataFrame, variant: str) -> float:
@@ -41,37 +67,72 @@ def _subsets(results: Results, metric: str) -> Iterator[tuple[str, pd.DataFrame]
         yield "models not tuned on", table[~table["tuned_on"]]
     yield "all", table
     if metric in TIMES:
-        yield from table.groupby(table["levered"].map({False: "plain", True: "with levers"}))
+        yield from table.groupby(table["levered"].map({False: "no lever", True: "with levers"}))
         for model, points in table.groupby("model", sort=False):
             yield model, points
             if len(plain := points[~points["levered"]]):
-                yield f"{model}, plain", plain
+                yield f"{model}, no lever", plain
 
 
 def held_out(results: Results) -> tuple[pd.DataFrame, str]:
     """Every held-out point."""
+    points = {metric: table.set_index(POINT) for metric, table in results.held_out.items()}
     columns = {}
-    for metric, name, unit, scale in (
-        ("ttft", "TTFT", "ms", 1e3),
-        ("tpot", "TPOT", "ms", 1e3),
-        ("peak_memory", "Peak", "GiB", 2**30),
-    ):
-        points = results.held_out[metric].set_index(POINT)
-        columns[f"{name} ({unit})"] = points["measured"] / scale
-        columns[f"{name} error (%)"] = points["predicted_error"]
-    headers = ["Model", "Batch", "Context", "Rank", "Share", "KV (B)"]
-    caption = f"Measured values, and the prediction's errors. {_held_out_caption(results)}"
-    return pd.DataFrame(columns).rename_axis(headers), caption
+    for metric in ("ttft", "tpot"):
+        columns[f"{metric.upper()} (ms)"] = points[metric]["measured"] / 1e3
+        columns[f"{metric.upper()} error (%)"] = points[metric]["predicted_error"]
+    columns["Peak (GiB)"] = points["peak_memory"]["measured"] / 2**30
+    caption = paragraph(
+        "The measured time to first token (TTFT), time per output token (TPOT) and peak memory of "
+        "each point that is held out from the calibration.",
+        "An error is positive where the prediction is too high.",
+        f"The worst error in peak memory is {percent(worst_error(points['peak_memory']))}.",
+        _LEVERS_CAPTION,
+        findings.tuning(results),
+        results.method,
+    )
+    return _with_points(pd.DataFrame(columns)), caption
 
 
-def _held_out_caption(results: Results) -> str:
-    caption = "Points held out from the calibration"
-    if results.tuned_models:
-        caption += f"; the form of the fit was tuned on {', '.join(results.tuned_models)}"
-    return f"{caption}. {results.method}."
+def energy(results: Results) -> tuple[pd.DataFrame, str]:
+    """A token's energy at each level, for the points that read the sensors."""
+    levels = [level for level in LEVELS if level in results.energies]
+    headers = {level: level.replace("_", " ").capitalize() for level in levels}
+    table = 1e3 * results.energies[levels].rename(columns=headers)
+    caption = paragraph(
+        f"Energy per decoded token in mJ, on {results.machine}.",
+        "Levels 1 and 2 are estimates, by the formula and by the calibrated model.",
+        "Levels 3 and 4 are measured, by sampled power and by the energy counter, with idle power.",
+        _LEVERS_CAPTION,
+    )
+    return _with_points(table), caption
+
+
+def _with_points(table: pd.DataFrame) -> pd.DataFrame:
+    """Turn an index of `POINT` into the first columns."""
+    points = table.index.to_frame()
+    first = {
+        "Model": points["model"],
+        "Batch": points["batch_size"],
+        "Context": points["context"],
+        "Rank": points["rank"].where(points["rank"] > 0),
+        "Share": points["active_share"],
+        "KV bits": 8 * points["kv_bytes"],
+    }
+    return pd.concat([pd.DataFrame(first), table], axis="columns").reset_index(drop=True)
 
 
 def breakdown(results: Results) -> tuple[pd.DataFrame, str]:
-    """Each phase's time by subsystem, beside its wall times."""
-    us = pd.concat([results.subsystems[list(SUBSYSTEMS)], results.wall_times], axis=1)
-    return us.rename_axis("Phase") / 1e3, "Milliseconds by subsystem, and by the host's clock."
+    """Each phase's time by subsystem, above its wall times."""
+    parts = results.subsystems[list(SUBSYSTEMS)]
+    parts = parts.rename(columns=lambda name: series_label(name, SUBSYSTEM_WORDS))
+    walls = results.wall_times.rename(columns=lambda name: f"wall, {name}")
+    table = pd.concat([parts, walls], axis="columns").T / 1e3
+    table = table.rename(columns=lambda phase: findings.capitalized(series_label(phase, PHASES)))
+    focus = describe_focus(results.run.rows("wall_time", suite="breakdown"))
+    caption = paragraph(
+        "Milliseconds in each subsystem under the profiler, and the wall time with and without it.",
+        f"The trace is of one prefill and {results.steps} decode steps of {focus}, on "
+        f"{results.machine}.",
+    )
+    return table.rename_axis(index="Part", columns=None), caption

@@ -1,132 +1,205 @@
-"""The figures of the `roofline` study."""
+"""The figures of the `roofline` study. Each function returns a figure and its caption."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
+from matplotlib.text import Annotation
 from matplotlib.ticker import LogLocator, NullLocator
 
 from labkit import report
-from labkit.cost import Roofline
-from labkit.report import PAGE_IN, draw_roof, new_figure, nth_style, plain_log, significant
+from labkit.report import PAGE_IN, series_label, shown_series, significant
+from labkit.report.ordered import ordered_styles
+from labkit.report.prose import paragraph
 
+from . import findings
 from .results import Results
+from .words import FAMILIES, ROOFS, workload_label
 
 _MOST_LABELS = 40
+_SHADE = 0.7  # darkens a marker's colour enough for text
+_MEASURED = {"measured": report.Style("black", "|")}
+_LINES: list[dict[str, Any]] = [
+    {"color": "black"},
+    {"color": "0.3", "linestyle": "--", "linewidth": 0.7},
+    {"color": "0.5", "linestyle": "-.", "linewidth": 0.6},
+]
 
 
-def roofline(results: Results) -> Figure:
+def roofline(results: Results) -> tuple[Figure, str]:
     """Each workload's measured rate against its intensity, under the roofs."""
-    points = results.points
-    rated, probed = results.rated_roof, results.probed_roof
-    with new_figure(PAGE_IN, 4.2) as (figure, ax):
-        ridges = [roof.ridge for roof in (rated, probed) if roof]
-        _log_axes(ax, [*points["intensity"], *ridges], "rate (TFLOP/s)")
-        if rated:
-            _draw_ceilings(ax, rated, "data sheet", linestyle="--")
-        if probed:
-            _draw_ceilings(ax, probed, "probes", linestyle="-")
-            _draw_launch_ceiling(ax, probed, points)
-        _draw_measured(ax, points, Path(results.run.record["parameters"]["model"]).name)
-        low, high = ax.get_ylim()
-        ax.set_ylim(min(low, points["tflops"].min() / 2), 1.3 * high)
-        figure.suptitle(results.method, wrap=True)
+    points = _shown_points(results)
+    roofs = _shown_roofs(results)
+    with report.new_figure(PAGE_IN, 4.1) as (figure, ax):
+        _draw_roofs(ax, roofs, results.points)
+        _draw_measured(ax, points)
+        launch_bound = _draw_launch_ceilings(ax, results, points) if "probes" in roofs else False
         report.legend(figure)
-        labels = list(zip(points["intensity"], points["tflops"], _labels(points), strict=True))
-        report.place_labels(ax, labels[:_MOST_LABELS])
-    return figure
+        _label_points(ax, points.head(_MOST_LABELS))
+
+    caption = paragraph(
+        findings.nearness(results, name_the_far=False)
+        or f"The workloads reach {report.span_of(points['tflops'])} TFLOP/s. This run has no roof.",
+        "Markers are median rates, with their 95% intervals where those are larger than a marker.",
+        "The measured roof is from probes in the same run, whose matmul is a short burst."
+        if "probes" in roofs
+        else "",
+        "Where the cost of one launch is a workload's lowest ceiling, a line joins its marker to a "
+        "dash at that ceiling."
+        if launch_bound
+        else "",
+        results.method,
+        findings.sizes(results, points.index),
+    )
+    return figure, caption
 
 
-def _draw_ceilings(ax: Axes, roof: Roofline, name: str, linestyle: str) -> None:
-    peak, gb_s = roof.peak_tflops, roof.bandwidth_gb_s
-    label = f"{name}: {significant(peak)} TFLOP/s, {significant(gb_s)} GB/s"
-    label += f", ridge {significant(roof.ridge)}"
-    draw_roof(ax, peak, gb_s, color="0.2", linestyle=linestyle, linewidth=0.7, label=label)
-    ax.plot(roof.ridge, peak, "|", color="0.2", markersize=5)
-    if roof.l2_gb_s:
-        label = f"from L2: {significant(roof.l2_gb_s)} GB/s"
-        draw_roof(ax, peak, roof.l2_gb_s, color="0.5", linestyle=":", linewidth=0.8, label=label)
+def _shown_points(results: Results) -> pd.DataFrame:
+    families = results.points["family"]
+    return results.points[families.isin(shown_series(families.unique(), FAMILIES))]
 
 
-def _draw_launch_ceiling(ax: Axes, roof: Roofline, points: pd.DataFrame) -> None:
-    """This ceiling differs for each workload, so it is a dash over those that are near theirs."""
-    if not roof.launch_us:
-        return
-    tflops = points["flops"] / roof.launch_us / 1e6
-    near = (points["us"] < 10 * roof.launch_us) & (tflops < 2 * roof.peak_tflops)
-    if near.any():
-        label = f"if it took one launch: {significant(roof.launch_us, 2)} µs"
-        ax.plot(points["intensity"][near], tflops[near], "_", color="0.5", label=label)
+def _shown_roofs(results: Results) -> dict[str, tuple[float, float]]:
+    """Return each roof's TFLOP/s and GB/s."""
+    roofs = {}
+    for name, roof in (("datasheet", results.rated_roof), ("probes", results.probed_roof)):
+        if roof:
+            roofs[name] = roof.peak_tflops, roof.bandwidth_gb_s
+    if results.probed_roof and results.probed_roof.l2_gb_s:
+        roofs["l2"] = results.probed_roof.peak_tflops, results.probed_roof.l2_gb_s
+    return {name: roofs[name] for name in shown_series(roofs, ROOFS)}
 
 
-def _draw_measured(ax: Axes, points: pd.DataFrame, model: str) -> None:
-    families = {  # by the first word of a workload's name
-        "matmul": "matmul",
-        "decode": "decode attention",
-        "prefill": "prefill attention",
-        "model": f"all of {model}",
-        "hrm": "HRM kernel",
-    }
-    for family, own in points.groupby(points.index.str.split("[/_]").str[0], sort=False):
-        color, marker = nth_style(list(families).index(family))
-        label = families[family]
+def _draw_roofs(ax: Axes, roofs: dict[str, tuple[float, float]], points: pd.DataFrame) -> None:
+    """Draw the roofs, on axes that hold their ridges and all the `points`."""
+    peaks = [peak for peak, _ in roofs.values()]
+    ridges = {name: 1e3 * peak / gb_s for name, (peak, gb_s) in roofs.items()}
+    if roofs:  # the ridge is marked on the first, which lies on top
+        report.draw_roofline(ax, *next(iter(roofs.values())), label="")
+    _log_axes(ax, [*points["intensity"], *ridges.values()], "throughput (TFLOP/s)")
+    bottom = points["tflops"].min() / 3
+    ax.set_ylim(bottom, 2.5 * max([*peaks, points["tflops"].max()]))
+    for line in ax.lines:  # the ridge's upright line must reach the new bottom
+        if line.get_linestyle() == ":":
+            line.set_ydata([bottom, peaks[0]])
+
+    for (name, (peak, gb_s)), look in zip(roofs.items(), _LINES, strict=False):
+        label = f"{series_label(name, ROOFS)}: {significant(gb_s)} GB/s"
+        if name != "l2":
+            label += f", {significant(peak)} TFLOP/s, ridge {significant(ridges[name])}"
+        report.draw_roof(ax, peak, gb_s, label=label, **look)
+        if name == "l2" and "probes" in roofs:  # past their ridge, the two roofs are one line
+            line = ax.lines[-1]
+            line.set_xdata(np.minimum(line.get_xdata(), max(ridges["probes"], ridges["l2"])))
+
+
+def _draw_measured(ax: Axes, points: pd.DataFrame) -> None:
+    styles = ordered_styles(FAMILIES, FAMILIES)
+    for family, own in points.groupby("family", sort=False):
+        color, marker = styles[family]
+        label = series_label(family, FAMILIES)
         ax.plot(own["intensity"], own["tflops"], marker, color=color, label=label, zorder=3)
         ax.vlines(own["intensity"], own["low"], own["high"], color=color, linewidth=0.6)
 
 
-def projection(results: Results) -> Figure:
+def _draw_launch_ceilings(ax: Axes, results: Results, points: pd.DataFrame) -> bool:
+    """This ceiling differs for each workload, so it is a dash that a line joins to its marker.
+
+    Returns whether it is the lowest ceiling of any workload.
+    """
+    styles = ordered_styles(FAMILIES, FAMILIES)
+    bound = [x for x in points.itertuples() if results.analyses[x.Index].limit == "launch"]
+    for point in bound:
+        launch_us = results.analyses[point.Index].floor_us
+        ceiling = point.flops / launch_us / 1e6
+        look: dict[str, Any] = {"color": styles[point.family].color, "linewidth": 0.4}
+        ax.plot([point.intensity] * 2, [point.tflops, ceiling], **look)
+        label = f"launch ceiling: {significant(launch_us, 2)} µs"
+        ax.plot(point.intensity, ceiling, "_", markersize=6, label=label, **look)
+    return bool(bound)
+
+
+def _label_points(ax: Axes, points: pd.DataFrame) -> None:
+    """A label has a shade of its marker's colour, and leaves out what the legend says of that."""
+    styles = ordered_styles(FAMILIES, FAMILIES)
+    labels, inks = [], {}
+    for point in points.itertuples():
+        family = series_label(point.family, FAMILIES)
+        text = workload_label(point.Index).removeprefix(f"{family} ").removeprefix("HRM ")
+        labels.append((point.intensity, point.tflops, text))
+        inks[point.intensity, point.tflops] = [
+            _SHADE * x for x in to_rgb(styles[point.family].color)
+        ]
+    report.place_labels(ax, labels)
+    for label in ax.findobj(Annotation):
+        label.set_color(inks.get(label.xy, label.get_color()))
+
+
+def projection(results: Results) -> tuple[Figure, str]:
     """Each workload at its roof on every target, and its least time there."""
-    run = results.run
-    points = results.points.head(_MOST_LABELS)
-    y = range(len(points))
-    intensities = {
-        key: results.by_workload(key, "intensity")[points.index] for key in results.targets
-    }
-    hollow = {"markerfacecolor": "none", "markeredgewidth": 0.6, "markersize": 3.5}
-    with new_figure(PAGE_IN, max(3.2, 1.3 + 0.16 * len(points)), 1, 2) as (figure, (left, right)):
-        _log_axes(left, pd.concat(intensities), "attainable rate (TFLOP/s)")
-        for index, key in enumerate(results.targets):
-            color, marker = nth_style(index)
-            peak = run.value("target_peak", variant=key)
-            gb_s = run.value("target_bandwidth", variant=key)
-            precision = run.value("target_peak", "note", variant=key)
-            floor_us = results.floors_us[key][points.index]
-            tflops = points["flops"] / floor_us / 1e6
-            draw_roof(left, peak, gb_s, color=color, linewidth=0.6)
-            left.plot(intensities[key], tflops, marker, color=color, **hollow)
-            right.plot(floor_us, y, marker, color=color, label=f"{key}, {precision}", **hollow)
-        right.plot(points["us"], y, "|", color="black", markersize=6, label="measured")
-        right.set_yticks(y, _labels(points))
-        right.set(xscale="log", xlabel="least time (µs)", ylim=(len(points) - 0.5, -0.5))
-        right.xaxis.set_major_locator(LogLocator(numticks=5))
-        right.xaxis.set_major_formatter(lambda x, _: f"{x:,.10g}")
-        right.xaxis.set_minor_locator(NullLocator())
-        right.grid()
-        figure.suptitle(f"Projected from data sheets. Measured on {results.method}", wrap=True)
+    shown = _shown_points(results)
+    points = shown.head(_MOST_LABELS)
+    targets = shown_series(results.targets, results.target_words)
+    height = max(3.0, 1.0 + 0.15 * len(points))
+    with report.new_figure(PAGE_IN, height, 1, 2) as (figure, (left, right)):
+        intensities = [results.by_workload(key, "intensity") for key in results.targets]
+        _log_axes(left, pd.concat(intensities), "attainable throughput (TFLOP/s)")
+        styles = ordered_styles([*results.targets, "measured"], results.target_words, _MEASURED)
+        for key in targets:
+            _draw_target(left, right, results, points, key, styles[key])
+        words = {"measured": f"measured on {results.run.record['device']}"}
+        for name in shown_series(["measured"], words):
+            color, marker = styles[name]
+            label = series_label(name, words)
+            right.plot(points["us"], range(len(points)), marker, color=color, ms=6, label=label)
+        _time_axes(right, points)
         report.legend(figure)
-    return figure
+
+    caption = paragraph(
+        findings.regimes(results, targets),
+        "Left: each device's data-sheet roof, with a hollow marker at each workload's intensity.",
+        "Right: the least time that this roof allows, beside the measured median.",
+        "A projection is a bound, not a forecast, and ignores whether a workload fits in memory.",
+        f"Only the first {len(points)} workloads are drawn." if len(points) < len(shown) else "",
+        results.method,
+        findings.sizes(results, points.index),
+    )
+    return figure, caption
+
+
+def _draw_target(
+    left: Axes, right: Axes, results: Results, points: pd.DataFrame, key: str, style: report.Style
+) -> None:
+    peak = results.run.value("target_peak", variant=key)
+    gb_s = results.run.value("target_bandwidth", variant=key)
+    report.draw_roof(left, peak, gb_s, color=style.color, linewidth=0.6)
+
+    floor_us = results.floors_us[key][points.index]
+    intensity = results.by_workload(key, "intensity")[points.index]
+    label = f"{results.target_label(key)}, {results.target_precision(key)}"
+    look: dict[str, Any] = {"color": style.color, "markerfacecolor": "none", "markeredgewidth": 0.6}
+    left.plot(intensity, points["flops"] / floor_us / 1e6, style.marker, markersize=3, **look)
+    right.plot(floor_us, range(len(points)), style.marker, markersize=3.5, label=label, **look)
+
+
+def _time_axes(ax: Axes, points: pd.DataFrame) -> None:
+    ax.set_yticks(range(len(points)), points.index.map(workload_label))
+    ax.set(xscale="log", xlabel="time (µs)", ylim=(len(points) - 0.5, -0.5))
+    ax.xaxis.set_major_locator(LogLocator(numticks=4))
+    ax.xaxis.set_major_formatter(lambda x, _: f"{x:,.10g}")
+    ax.xaxis.set_minor_locator(NullLocator())
+    ax.grid()
 
 
 def _log_axes(ax: Axes, intensities: Sequence[float], ylabel: str) -> None:
-    ax.set(xscale="log", yscale="log", xlabel="intensity (FLOPs a byte)", ylabel=ylabel)
+    ax.set(xscale="log", yscale="log", ylabel=ylabel)
+    ax.set_xlabel("arithmetic intensity (FLOPs per byte)")
     ax.set_xlim(min(intensities) / 2.5, max(intensities) * 3)
     for axis in (ax.xaxis, ax.yaxis):
-        plain_log(axis, (1,))
-
-
-def _labels(points: pd.DataFrame) -> list[str]:
-    """Shorten the workloads' names. Matmuls that all share one weight are named by their rows."""
-    names = [name.split("/") for name in points.index]
-    weight_shapes = {tuple(sizes[1:]) for kind, *sizes in names if kind == "matmul"}
-    labels = []
-    for kind, *sizes in names:
-        if kind == "matmul" and len(weight_shapes) == 1:
-            rows = sizes[0]
-            labels.append("matmul, 1 row" if rows == "1" else f"matmul, {rows} rows")
-        else:
-            labels.append(f"{kind.replace('hrm', 'HRM').replace('_', ' ')} {'×'.join(sizes)}")
-    return labels
+        report.plain_log(axis, (1,))

@@ -1,52 +1,193 @@
-"""The findings and the headline numbers of the `roofline` study."""
+"""The findings and the headline numbers of the `roofline` study, and what its captions share."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 
+from labkit.cost import Analysis, Roofline
 from labkit.report import significant
+from labkit.report.prose import listed, paragraph
 
-from .results import Results
+from .results import NEAR_ROOF, Results
+from .words import LIMITS, family_of, workload_label
+
+_COUNT_HOLDS = 0.1  # traffic within this fraction of the counted bytes confirms them
+_KERNELS = {
+    "matmul": "torch's for matmuls",
+    "decode": "labkit's for decode attention",
+    "prefill": "SDPA's for prefill attention",
+    "model": "labkit's for the whole model",
+    "hrm": "labkit's for HRM",
+}
 
 
 def paragraphs(results: Results) -> Iterator[str]:
-    yield f"{results.method}."
-    for source, roof in (("data sheet", results.rated_roof), ("probes", results.probed_roof)):
-        if roof:
-            yield (
-                f"By the {source}: {significant(roof.peak_tflops)} TFLOP/s and "
-                f"{significant(roof.bandwidth_gb_s)} GB/s, so the ridge is at "
-                f"{significant(roof.ridge)} FLOPs a byte."
-            )
-    yield from _limits(results)
-
-    traffic = results.traffic
-    if len(traffic):
-        ratios = (traffic["read"] + traffic["written"]) / traffic["counted"]
-        each = ", ".join(f"{name} {ratio:.2f}" for name, ratio in ratios.items())
-        yield f"DRAM traffic by the counters, over the counted bytes: {each}."
-    if total := len(results.floors_us):
-        regimes = {key: results.by_workload(key, "floor", column="note") for key in results.targets}
-        each = ", ".join(f"{(x == 'memory-bound').sum()} on {key}" for key, x in regimes.items())
-        yield f"Of the {total} workloads, the projection is memory-bound for {each}."
+    found = [
+        paragraph(_limits(results), _whole_model(results)),
+        nearness(results),
+        _roofs(results),
+        _above_roofs(results),
+        traffic(results),
+        regimes(results),
+    ]
+    if len(results.points):
+        method = results.method, _kernels(results), sizes(results, results.points.index)
+        found.append(paragraph(*method))
+    return filter(None, found)
 
 
-def _limits(results: Results) -> Iterator[str]:
-    """Say what bounds each workload, under the probes' roof if there is one."""
-    rated = results.under(results.rated_roof)
-    probed = results.under(results.probed_roof)
-    analyses = (probed or rated).values()
-    source = "probes'" if probed else "data sheet's"
-    for limit in ("memory", "compute", "launch"):
-        if each := [f"{x.name} {x.share_of_roof:.0%}" for x in analyses if x.limit == limit]:
-            yield f"Bound by {limit}, with the share of the {source} roof: {', '.join(each)}."
-    if above := [x.name for x in analyses if x.warning]:
-        yield (
-            f"Above that roof: {', '.join(above)}. A probe is itself a kernel that can be beaten, "
-            "and a cache can serve some of the counted bytes."
+def _limits(results: Results) -> str:
+    """Say which ceiling is the lowest for how many of the workloads."""
+    total = len(results.points)
+    if not total:
+        return ""
+    if not results.analyses:
+        return f"This run has no roof for {results.machine}, so it bounds no workload there."
+    (limit, count), *others = Counter(x.limit for x in results.analyses.values()).most_common()
+    clauses = [f"{LIMITS[limit]} sets the roof for {_some(count, total)}"]
+    clauses += [f"{LIMITS[limit]} for {count}" for limit, count in others]
+    return f"On {results.machine}, {listed(clauses)}."
+
+
+def _whole_model(results: Results) -> str:
+    rated = results.under(results.rated_roof) if results.probed_roof else {}
+    sentences = []
+    for name, analysis in results.analyses.items():
+        if family_of(name) != "model":
+            continue
+        kind, batch, context = name.split("/")
+        work = "A decode step" if kind == "model_step" else "A prefill"
+        share = f"{_percent(analysis)} of the {results.roof_name}"
+        if rated:
+            share += f" ({_percent(rated[name])} of the data sheet's)"
+        sentences.append(
+            f"{work} of {results.model} at batch {batch} and {context} tokens is bounded by "
+            f"{LIMITS[analysis.limit]}, and reaches {share}."
         )
-    if above := [f"{x.name} is {x.warning}" for x in rated.values() if x.warning]:
-        yield f"Against the data sheet, {'; '.join(above)}."
+    return paragraph(*sentences)
+
+
+def nearness(results: Results, *, name_the_far: bool = True) -> str:
+    """Say how many workloads are near their roof, and which are so far that it explains little."""
+    analyses = sorted(results.analyses.values(), key=lambda x: x.share_of_roof or 0)
+    if not analyses:
+        return ""
+    far = [x for x in analyses if (x.share_of_roof or 0) < NEAR_ROOF]
+    near = len(analyses) - len(far)
+    best = analyses[-1]
+    text = (
+        f"A share of {NEAR_ROOF:.0%} or more of the {results.roof_name} is reached by "
+        f"{_some(near, len(analyses))}. The highest is {_percent(best)}, by "
+        f"{workload_label(best.name)}."
+    )
+    if far and name_the_far:
+        text += f" The roof explains little of the time of {_shares(far)}."
+    return text
+
+
+def _roofs(results: Results) -> str:
+    probed, rated = results.probed_roof, results.rated_roof
+    device = results.machine
+    sentences = []
+    if probed:
+        sentences.append(
+            f"Probes of {device} reach {_peaks(probed)}. The compute probe is a short burst."
+        )
+    if rated:
+        source = "The data sheet" if probed else f"The data sheet of {device}"
+        sentences.append(f"{source} gives {_peaks(rated)}.")
+    return paragraph(*sentences)
+
+
+def _peaks(roof: Roofline) -> str:
+    return (
+        f"{significant(roof.peak_tflops)} TFLOP/s and {significant(roof.bandwidth_gb_s)} GB/s, "
+        f"which puts the ridge at {significant(roof.ridge)} FLOPs per byte"
+    )
+
+
+def _above_roofs(results: Results) -> str:
+    sentences = []
+    if above := [x for x in results.under(results.probed_roof).values() if x.warning]:
+        sentences.append(
+            f"The measured roof is exceeded by {_shares(above)}. A probe is itself a kernel that "
+            "can be beaten, and a cache can serve some of the counted bytes."
+        )
+    sentences += [
+        f"Against the data sheet, {workload_label(x.name)} is {x.warning}."
+        for x in results.under(results.rated_roof).values()
+        if x.warning
+    ]
+    return paragraph(*sentences)
+
+
+def traffic(results: Results) -> str:
+    """Say whether the counters confirm the counted bytes."""
+    ratios = results.traffic["ratio"]
+    if ratios.empty:
+        return ""
+    apart = ratios[(ratios - 1).abs() > _COUNT_HOLDS]
+    text = (
+        f"The DRAM traffic that Nsight Compute reads is within {_COUNT_HOLDS:.0%} of the counted "
+        f"bytes for {_some(len(ratios) - len(apart), len(ratios))} that it profiled."
+    )
+    if len(apart):
+        each = (f"{x:.2f} times the count for {workload_label(name)}" for name, x in apart.items())
+        text += f" It is {listed(each)}."
+    return text
+
+
+def regimes(results: Results, targets: Iterable[str] | None = None) -> str:
+    """Say for how many workloads each of `targets` is bounded by memory. The default is all."""
+    total = len(results.floors_us)
+    each: list[str] = []
+    for key in results.targets if targets is None else targets:
+        count = (results.by_workload(key, "floor", column="note") == "memory-bound").sum()
+        each.append(f"{count if each else _some(count, total)} on {results.target_label(key)}")
+    if not (total and each):
+        return ""
+    return (
+        "By the data sheets, which leave out the cost of a launch, memory bandwidth rather than "
+        f"arithmetic bounds {listed(each)}."
+    )
+
+
+def _kernels(results: Results) -> str:
+    """Say whose code was timed, since a share of the roof is that code's and not the device's."""
+    each = [_KERNELS[x] for x in results.points["family"].unique()]
+    return f"The code that is timed is {listed(each)}."
+
+
+def sizes(results: Results, workloads: Iterable[str]) -> str:
+    """Say what the sizes in the labels of `workloads` mean."""
+    families = set(map(family_of, workloads))
+    sentences = []
+    if "matmul" in families:
+        sentences.append("A matmul's sizes are rows×outputs×inputs.")
+    if families - {"matmul"}:
+        sentences.append(f"{'Other sizes' if sentences else 'Sizes'} are batch×tokens.")
+    if families & {"decode", "prefill", "model"}:
+        sentences.append(f"The model and the attention heads are those of {results.model}.")
+    if "decode" in families and results.run.record["parameters"]["dtype"] == "float32":
+        sentences.append("Decode attention reads a cache in bfloat16.")
+    return paragraph(*sentences)
+
+
+def _some(count: int, total: int) -> str:
+    if total == 1:
+        return "the one workload" if count else "no workload"
+    if count == total:
+        return f"all {total} workloads"
+    return f"{count or 'none'} of the {total} workloads"
+
+
+def _shares(analyses: Iterable[Analysis]) -> str:
+    return listed(f"{workload_label(x.name)} ({_percent(x)})" for x in analyses)
+
+
+def _percent(analysis: Analysis) -> str:
+    return f"{significant(100 * (analysis.share_of_roof or 0), 2)}%"
 
 
 def numbers(results: Results) -> dict[str, float]:

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 import pandas as pd
 import torch
 
 from labkit.bench import PRECISION
 from labkit.cost import Analysis, Roofline
 from labkit.hardware import DeviceSpec
+from labkit.report import series_label
 from labkit.results import Run
+
+from .words import device_words, family_of
+
+NEAR_ROOF = 0.5  # below this share of its roof, most of a workload's time has another cause
 
 
 class Results:
@@ -17,8 +24,13 @@ class Results:
     def __init__(self, run: Run) -> None:
         self.run = run
         parameters = run.record["parameters"]
-        cache = "cold L2" if parameters["device"].startswith("cuda") else "warm"
-        self.method = f"{run.record['device']}, {parameters['dtype']}, {cache}"
+        self.model = Path(parameters["model"]).name
+        self.machine = f"{run.record['device']} in {parameters['dtype']}"
+        is_cuda = parameters["device"].startswith("cuda")
+        timing = (
+            "in CUDA graphs with a cold L2" if is_cuda else "by the wall clock with warm caches"
+        )
+        self.method = f"Workloads are timed {timing}, on {self.machine}."
 
         precision = PRECISION[parameters["dtype"]]
         bandwidths = self._ceilings("bandwidth")
@@ -39,22 +51,35 @@ class Results:
         points["tflops"] = self.by_workload("measured", "flop_rate")
         points["low"] = self.by_workload("measured", "flop_rate", column="low")
         points["high"] = self.by_workload("measured", "flop_rate", column="high")
+        points["family"] = points.index.map(family_of)
         self.points = points
+
+        # Workloads are judged by the roof that was measured, if there is one.
+        self.roof_name = "measured roof" if self.probed_roof else "data-sheet roof"
+        self.analyses = self.under(self.probed_roof or self.rated_roof)
 
         # In bytes, of the workloads whose counters were read
         traffic = self.by_workload("counted", "bytes", suite="counters").to_frame("counted")
         traffic["read"] = self.by_workload("measured", "dram_read", suite="counters")
         traffic["written"] = self.by_workload("measured", "dram_written", suite="counters")
+        traffic["ratio"] = (traffic["read"] + traffic["written"]) / traffic["counted"]
         self.traffic = traffic
 
         # The devices that are projected onto, and each workload's least time on them
         self.targets = list(self._ceilings("target_peak"))
+        self.target_words = {key: device_words(key) for key in self.targets}
         self.floors_us = pd.DataFrame({key: self.by_workload(key, "floor") for key in self.targets})
 
     def by_workload(
         self, variant: str, metric: str, suite: str = "workloads", column: str = "value"
     ) -> pd.Series:
         return self.run.values(metric, "workload", column, suite=suite, variant=variant)
+
+    def target_label(self, key: str) -> str:
+        return series_label(key, self.target_words)
+
+    def target_precision(self, key: str) -> str:
+        return self.run.value("target_peak", "note", variant=key).upper()
 
     def under(self, roof: Roofline | None) -> dict[str, Analysis]:
         """Place each measured workload under `roof`."""

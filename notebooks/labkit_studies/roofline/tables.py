@@ -4,31 +4,63 @@ from __future__ import annotations
 
 import pandas as pd
 
+from labkit.report.prose import listed, paragraph
+
+from . import findings
 from .results import Results
+from .words import workload_label
 
 
 def roofline(results: Results) -> tuple[pd.DataFrame, str]:
     points = results.points
-    probed = results.under(results.probed_roof)
-    rated = results.under(results.rated_roof)
-    table = pd.DataFrame({"FLOPs a byte": points["intensity"], "Time (µs)": points["us"]})
+    table = pd.DataFrame({"FLOPs per byte": points["intensity"], "Time (µs)": points["us"]})
     table["TFLOP/s"] = points["tflops"]
     table["GB/s"] = points["bytes"] / points["us"] / 1e3
-    table["Bound by"] = pd.Series({name: x.limit for name, x in (probed or rated).items()})
-    for header, analyses in (("Of probes (%)", probed), ("Of data sheet (%)", rated)):
-        if analyses:
-            table[header] = 100 * pd.Series({name: x.share_of_roof for name, x in analyses.items()})
-    return table.rename_axis("Workload"), f"Each workload's share of its roof. {results.method}."
+    explanation = ""
+    if results.analyses:
+        table["Ceiling"] = [x.limit for x in results.analyses.values()]
+        explanation = (
+            f"Its ceiling is the lowest of those that make up the {results.roof_name}. "
+            "Its share of a roof is the least time that the roof allows, over its own time."
+        )
+    for header, roof in (("Measured", results.probed_roof), ("Data-sheet", results.rated_roof)):
+        if roof:
+            shares = pd.Series({name: x.share_of_roof for name, x in results.under(roof).items()})
+            table[f"{header} roof (%)"] = 100 * shares
+    caption = paragraph(
+        "Each workload's median time, and the rates that follow from its counted FLOPs and bytes.",
+        explanation,
+        results.method,
+        findings.sizes(results, points.index),
+    )
+    return _in_words(table), caption
 
 
 def counters(results: Results) -> tuple[pd.DataFrame, str]:
-    megabytes = results.traffic / 1e6
-    table = megabytes.rename(columns=lambda name: f"{name.capitalize()} (MB)")
-    table["Moved / counted"] = (megabytes["read"] + megabytes["written"]) / megabytes["counted"]
-    caption = f"Counted bytes, and Nsight Compute's DRAM counters. {results.method}."
-    return table.rename_axis("Workload"), caption
+    traffic = results.traffic
+    table = traffic[["counted", "read", "written"]] / 1e6
+    table = table.rename(columns=lambda name: f"{name.capitalize()} (MB)")
+    table["Ratio"] = traffic["ratio"]
+    caption = paragraph(
+        findings.traffic(results),
+        "The ratio is the bytes read and written, over those counted.",
+        f"Each row is one call after a flush of L2, on {results.machine}.",
+        findings.sizes(results, traffic.index),
+    )
+    return _in_words(table), caption
 
 
 def projection(results: Results) -> tuple[pd.DataFrame, str]:
-    caption = "The least time in µs, projected from each data sheet."
-    return results.floors_us.rename_axis("Workload"), caption
+    precisions = listed(
+        f"{results.target_label(key)} in {results.target_precision(key)}" for key in results.targets
+    )
+    caption = paragraph(
+        f"The least time in µs that each device's data sheet allows, for {precisions}.",
+        "These are bounds, not measurements, and ignore whether a workload fits in memory.",
+        findings.sizes(results, results.floors_us.index),
+    )
+    return _in_words(results.floors_us.rename(columns=results.target_label)), caption
+
+
+def _in_words(table: pd.DataFrame) -> pd.DataFrame:
+    return table.rename(index=workload_label).rename_axis("Workload")
