@@ -8,7 +8,6 @@ from __future__ import annotations
 import base64
 import json
 import re
-import struct
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -28,7 +27,7 @@ READING = "reading"  # the folder of the copies, within a workbook
 RECORDED = "figures/h100"
 _FINDINGS = "findings.md"
 _SCREEN_PIXELS_PER_DRAWN_PIXEL = 130 / 300  # as `Study.save_figure` shows a figure
-_PNG_WIDTH_OFFSET = 16
+_PNG_WIDTH = slice(16, 20)  # the bytes of the file that hold it
 
 Output = dict[str, Any]  # of a cell
 
@@ -110,7 +109,7 @@ def _outputs(run: Path, kind: str, name: str) -> list[Output]:
         return [_displayed("text/markdown", (run / f"{name}.md").read_text("utf-8"))]
     png = (run / f"{name}.png").read_bytes()
     outputs = [_displayed("image/png", base64.b64encode(png).decode())]
-    (pixels,) = struct.unpack_from(">I", png, _PNG_WIDTH_OFFSET)
+    pixels = int.from_bytes(png[_PNG_WIDTH])
     outputs[0]["metadata"]["image/png"] = {"width": round(_SCREEN_PIXELS_PER_DRAWN_PIXEL * pixels)}
     if (caption := run / f"{name}.caption.txt").is_file():
         outputs.append(_displayed("text/markdown", markdown_paragraph(caption.read_text("utf-8"))))

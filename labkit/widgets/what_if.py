@@ -143,6 +143,8 @@ def _roofline_answer(case: _Case) -> Answer:
     peaks = (spec.peak_tflops(dtype), spec.bandwidth_gb_s)
     with report.new_figure(report.PAGE_IN, 2.9) as (figure, axes):
         report.draw_roofline(axes, *peaks, points)
+        for line in axes.lines:
+            line.set(markerfacecolor="white", markersize=7)  # a filled marker would be measured
         axes.set_ylabel("attainable throughput (TFLOP/s)")
         report.legend(figure)
     return figure, lines
