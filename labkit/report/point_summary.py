@@ -7,21 +7,15 @@ from collections.abc import Mapping
 from ..results import Run
 from ..results.rows import point_cell
 from .tables import significant
-from .view import UNITS, cells, choices, gap_lines, narrowed, sweep_columns
+from .view import UNITS, View, first_point, gap_lines, narrowed
 
 _SAID_ELSEWHERE = ("preset", "device", "seed")
 
 
-def setting_line(run: Run, suite: str) -> str:
-    """The last point of a suite, and the parameters that it was measured with."""
-    point, settings = _point(run, suite), _settings(run, suite)
-    line = f"The point is {_listed(point) or suite}, in preset {run.record['preset']}"
-    return f"{line}, with {_listed(settings)}." if settings else f"{line}."
-
-
-def point_summary(run: Run, suite: str, metric: str, earlier: Run) -> list[str]:
-    """The values of `metric`, what they were measured on, and how the `earlier` run differs."""
-    rows = narrowed(run.results, "suite", suite)
+def point_summary(run: Run, earlier: View) -> list[str]:
+    """The values of the `earlier` view's metric in `run`, their setting, and how the two differ."""
+    metric = earlier.metric
+    rows = narrowed(run.results, "suite", earlier.suite)
     values = [
         f"{row.variant} {significant(row.value)} {UNITS.get(row.unit, row.unit)}".strip()
         for row in rows[rows["metric"] == metric].dropna(subset="value").itertuples()
@@ -30,24 +24,24 @@ def point_summary(run: Run, suite: str, metric: str, earlier: Run) -> list[str]:
         lines = [f"{metric}: {', '.join(values)}."]
     else:
         lines = [f"This point has no value of {metric} on this machine.", *gap_lines(rows)]
-    lines.append(setting_line(run, suite))
 
-    settings, before = _settings(run, suite), _single_values(earlier)
-    shared = [name for name in settings if name in before]
-    differing = {name: before[name] for name in shared if before[name] != settings[name]}
+    point = first_point(rows)
+    settings = _settings(run, point)
+    setting = f"The point is {_listed(point) or earlier.suite}, in preset {run.record['preset']}"
+    lines.append(f"{setting}, with {_listed(settings)}." if settings else f"{setting}.")
+
+    earlier_point = first_point(earlier.rows)
+    before = earlier_point | _settings(earlier.run, earlier_point)
+    now = point | settings
+    differing = {name: value for name, value in before.items() if now.get(name, value) != value}
     if differing:
-        lines.append(f"The run that was on screen had other settings: {_listed(differing)}.")
+        lines.append(f"What was on screen differs: it had {_listed(differing)}.")
     return lines
 
 
-def _point(run: Run, suite: str) -> dict[str, str]:
-    rows = run.results[cells(run.results, "suite").str.lower() == suite.lower()]
-    return {name: choices(rows.tail(1), name)[0] for name in sweep_columns(rows)}
-
-
-def _settings(run: Run, suite: str) -> dict[str, str]:
+def _settings(run: Run, point: Mapping[str, str]) -> dict[str, str]:
     """The parameters that the point does not replace, with the model first."""
-    point, values = _point(run, suite), _single_values(run)
+    values = _single_values(run)
     if any(values.get(name, value) != value for name, value in point.items()):
         values.pop("model", None)  # the point has sizes of its own, in place of that model's
     names = sorted(values, key=lambda name: name != "model")

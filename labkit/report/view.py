@@ -276,6 +276,12 @@ def sweep_columns(rows: pd.DataFrame) -> list[str]:
     return [name for name in rows.columns[1 : -len(COLUMNS)] if (cells(rows, name) != "").any()]
 
 
+def first_point(rows: pd.DataFrame) -> dict[str, str]:
+    """Return the first row's point, as results.csv spells it."""
+    first = rows.head(1)
+    return {name: cells(first, name).iloc[0] for name in sweep_columns(first)}
+
+
 def cells(rows: pd.DataFrame, column: str) -> pd.Series:
     """Return a column's values as results.csv spells them."""
     values = rows[column].astype(object)

@@ -11,11 +11,9 @@ from typing import Any
 
 import torch
 
-from ..bench.progress import say
 from ..bench.sweep import Measure
 from ..errors import Refused, suggestion
 from ..report import significant
-from ..report.point_summary import setting_line
 from ..results import read_run, writer
 from ..results.rows import CHOSEN, FAULTS
 from ..results.values import Point
@@ -91,9 +89,8 @@ def _run(notebook: Notebook, parameters: Mapping[str, Any], executor: _OnePoint)
 
 
 def _print_rows(folder: Path, suite: str) -> None:
-    run = read_run(folder)
-    say(setting_line(run, suite))
-    rows = run.results[run.results["suite"].str.lower() == suite.lower()]
+    rows = read_run(folder).results
+    rows = rows[rows["suite"].str.lower() == suite.lower()]
     for row in rows.itertuples():
         if row.status == "ok":
             print(f"{row.variant} {row.metric}: {significant(row.value)} {row.unit}")

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import ipywidgets as widgets
 
 from ..report.point_summary import point_summary
-from ..report.view import View, choices, sweep_columns
+from ..report.view import View, first_point
 from ..results import Run, read_run
 from ..results.reader import has_chosen_points
 from ..results.rows import SOURCE
@@ -95,10 +95,8 @@ class PointForm(widgets.VBox):
 
     def _point_on_screen(self) -> dict[str, str]:
         """The first, if there are several."""
-        if self._view is None:
-            return {}
-        first = self._view.rows.head(1)
-        return {name: choices(first, name)[0] for name in sweep_columns(first) if name != SOURCE}
+        point = first_point(self._view.rows) if self._view else {}
+        return {name: value for name, value in point.items() if name != SOURCE}
 
     def _is_like_run(self) -> bool:
         """Whether the chosen preset gives the parameters with which the run on screen was made."""
@@ -137,11 +135,11 @@ class PointForm(widgets.VBox):
         self.status.value = lines_html("Starting")
         self._set_measuring(True)
         self._stopping.clear()
-        arguments = (request, self._view.metric)
+        arguments = (request, self._view)
         self.thread = threading.Thread(target=self._work, args=arguments, daemon=True)
         self.thread.start()
 
-    def _work(self, request: PointRequest, metric: str) -> None:
+    def _work(self, request: PointRequest, on_screen: View) -> None:
         began = time.monotonic()
 
         def tell(line: str) -> None:
@@ -153,7 +151,7 @@ class PointForm(widgets.VBox):
         try:
             folder = self._measure(request, tell, self._stopping)
             seconds = time.monotonic() - began
-            summary = point_summary(read_run(folder), request.suite, metric, request.run)
+            summary = point_summary(read_run(folder), on_screen)
             self._done(folder)
             self.status.value = lines_html(*summary, f"Measured in {seconds:.0f} s: {folder}")
         except Exception as error:

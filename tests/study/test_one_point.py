@@ -118,15 +118,15 @@ def test_the_summary_names_the_value_the_model_and_what_differs(tmp_path):
         write(tmp_path / name, [point], record=RECORD | {"parameters": parameters})
         return read_run(tmp_path / name)
 
-    earlier = run("earlier", {"size": 1}, heads=32, model="large", layers=2)
+    earlier = View(run("earlier", {"size": 1}, heads=32, model="large", layers=2), "latency")
     here = run("here", {"size": 3}, heads=4, model="small", layers=2, sizes=[1], model_hash="f")
-    assert point_summary(here, "main", "latency", earlier) == [
+    assert point_summary(here, earlier) == [
         "latency: a 1.50 µs.",
         "The point is size=3, in preset smoke, with model=small, heads=4, layers=2.",
-        "The run that was on screen had other settings: model=large, heads=32.",
+        "What was on screen differs: it had size=1, model=large, heads=32.",
     ]
     other_layout = run("other", {"heads": 9}, heads=4, model="small")
-    assert "small" not in " ".join(point_summary(other_layout, "main", "latency", earlier))
+    assert "small" not in " ".join(point_summary(other_layout, earlier))
 
 
 def recorded_suites():
@@ -144,7 +144,7 @@ def test_the_form_as_it_opens_measures_every_suite_on_a_cpu(study, suite, tmp_pa
     metric = earlier.results.query("suite == @suite")["metric"].iloc[0]
     requests = []
     form = PointForm(lambda request, *_: requests.append(request), None, "smoke")
-    form.offer(View(earlier, metric, suite))
+    form.offer(view := View(earlier, metric, suite))
     form.start.click()
     form.thread.join()
 
@@ -156,6 +156,4 @@ def test_the_form_as_it_opens_measures_every_suite_on_a_cpu(study, suite, tmp_pa
         pool.submit(measure_one, *arguments).result()
     run = read_run(tmp_path / study)
     assert set(run.results.query("suite == @suite")["status"]) & {"ok", "unsupported"}
-    summary = "\n".join(point_summary(run, suite, metric, earlier))
-    print(summary)
-    assert "in preset smoke" in summary
+    assert "in preset smoke" in " ".join(point_summary(run, view))

@@ -216,9 +216,10 @@ def test_the_cost_model_measures_as_it_opens_and_has_one_memory_limit(lab, page,
     expect(page.get_by_text("It does not fit")).to_contain_text("usable memory is 127 GiB")
     screenshot(page.get_by_label("Device", exact=True), tmp_path / "what_if.png")
     page.get_by_label("Preset").select_option("smoke")
-    value, setting, *_ = measure_here(page)
+    value, setting, difference, _ = measure_here(page)
     screenshot(runs_menu(page), tmp_path / "measured.png")
     assert value.startswith("tpot: ") and "model=toy-96" in setting
+    assert "model=Llama-3.2-1B" in difference
 
 
 def test_variants_without_data_start_deselected(lab, page, tmp_path):
