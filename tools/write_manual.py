@@ -29,6 +29,7 @@ WRITERS: dict[str, Callable[..., str]] = {
         headlines.headline_table,
         studies.drawn_files,
         studies.first_findings,
+        studies.nth_finding,
         studies.parameters,
         studies.stored_table,
         tables.backend_ratios,

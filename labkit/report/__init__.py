@@ -8,7 +8,10 @@ from .curves import context_axis, draw_curve, exponent, log_steps
 from .findings import RESOLUTION, geomean, span_of, tally
 from .labels import place_labels
 from .latex import Latex
+from .ordered import ordered_styles
+from .panels import two_panels
 from .paper_style import COLUMN_IN, PAGE_IN, PaperStyle
+from .prose import listed, paragraph
 from .roofs import draw_roof, draw_roofline
 from .selection import point_labels, select
 from .series import Style, nth_style, series_label, series_styles, shown_series, style_of
@@ -34,10 +37,13 @@ __all__ = [
     "exponent",
     "geomean",
     "legend",
+    "listed",
     "log_steps",
     "new_figure",
     "no_data",
     "nth_style",
+    "ordered_styles",
+    "paragraph",
     "pareto_front",
     "place_labels",
     "plain_log",
@@ -51,4 +57,5 @@ __all__ = [
     "style_of",
     "styled",
     "tally",
+    "two_panels",
 ]

@@ -6,8 +6,6 @@ from collections.abc import Iterable, Mapping
 
 from .series import Style, Words, nth_style, own_color, style_of
 
-__all__ = ["ordered_styles"]
-
 
 def ordered_styles(
     names: Iterable[str], words: Words = None, fixed: Mapping[str, Style] | None = None

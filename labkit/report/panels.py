@@ -11,8 +11,6 @@ from .charts import new_figure
 from .paper_style import COLUMN_IN
 from .styling import current_style
 
-__all__ = ["two_panels"]
-
 _TWO_PANELS_IN = 5  # the least width of a column that holds two panels side by side
 
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-__all__ = ["listed", "paragraph"]
-
 
 def listed(items: Iterable[str]) -> str:
     """Write the items as a sentence lists them, such as `a, b and c`."""

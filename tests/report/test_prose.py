@@ -2,9 +2,7 @@
 
 import pytest
 
-from labkit.report import styled
-from labkit.report.panels import two_panels
-from labkit.report.prose import listed, paragraph
+from labkit.report import listed, paragraph, styled, two_panels
 
 
 def test_a_list_reads_as_in_a_sentence():

@@ -16,6 +16,7 @@ TITLES = {
     "attention_backends": "Attention backends",
     "memory_hierarchy": "Memory hierarchy",
     "roofline": "Roofline",
+    "profile": "Profiles",
     "cost_model": "Cost model",
     "speed_levers": "Speed levers",
 }
@@ -58,6 +59,14 @@ HEADLINES = {
         Probes reach {probed_tflops} of the rated {rated_tflops} TFLOP/s in a short burst, and
         {probed_gb_per_second} of the rated {rated_gb_per_second} GB/s. So the ridge is at
         {probed_ridge} FLOPs a byte, where the data sheet puts it at {rated_ridge}.
+    """,
+    "profile": """
+        In transformers' Llama-3.2-1B, the first finding is to fuse the RMSNorms. It predicts a
+        saving of {prefill_predicted_saving_ms} ms of a {prefill_ms} ms prefill, and applying it
+        saves {prefill_measured_saving_ms} ms. Over {fixed_workloads} workloads, the first finding
+        saves {least_saving_ratio} to {most_saving_ratio} times what it predicted. In all seven
+        workloads, {least_attributed_percent}% of the GPU's time lands on a module, in a CUDA graph
+        too.
     """,
     "cost_model": """
         On {untuned_models}, held out from both calibration and tuning, the mean error is

@@ -15,9 +15,14 @@ MOST_ITEMS_SHOWN = 9
 
 
 def first_findings(study: str, count: str) -> str:
-    """Quote the line of `findings.md` that names the machine, and `count` paragraphs after it."""
+    """Quote the first `count` paragraphs of `findings.md`."""
     _title, *paragraphs = _read(study, "findings.md").split("\n\n")
-    return "\n>\n".join(wrapped(text, "> ") for text in paragraphs[: 1 + int(count)])
+    return "\n>\n".join(wrapped(text, "> ") for text in paragraphs[: int(count)])
+
+
+def nth_finding(study: str, number: str) -> str:
+    """One paragraph of `findings.md`, counted from 1."""
+    return wrapped(_read(study, "findings.md").split("\n\n")[int(number)])
 
 
 def stored_table(study: str, name: str) -> str:

@@ -103,7 +103,7 @@ def _scatter(axes: Axes, rows: pd.DataFrame, x: pd.Series, y: pd.Series) -> None
         own = rows["subsystem"] == name
         color, marker = subsystem_style(name)
         look = {"marker": marker, "alpha": 0.75, "edgecolors": "white", "linewidths": 0.3}
-        axes.scatter(x[own], y[own], rows["area"][own], color=color, zorder=3, **look)
+        axes.scatter(x[own], y[own], rows["area"][own], color=color, clip_on=False, **look)
 
 
 def _present(rows: pd.DataFrame) -> list[str]:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import pandas as pd
 
-from labkit.report import RESOLUTION, significant
+from labkit.report import RESOLUTION, listed, significant
 
 from . import leaders, words
 from .findings import model_speed
 from .results import Results
-from .words import listed, name_of
+from .words import name_of
 
 
 def comparison(results: Results, batch_size: int) -> str:

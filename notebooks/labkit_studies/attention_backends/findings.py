@@ -7,11 +7,11 @@ from typing import Any
 
 import pandas as pd
 
-from labkit.report import geomean, significant, span_of, tally
+from labkit.report import geomean, listed, significant, span_of, tally
 
 from . import leaders, words
 from .results import MASKED, MODEL_VARIANTS, PHASES, ModelRatio, Results
-from .words import listed, mean_speed, name_of, peer_name
+from .words import mean_speed, name_of, peer_name
 
 
 def paragraphs(results: Results) -> Iterator[str]:

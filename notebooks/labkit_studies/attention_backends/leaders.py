@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from labkit.report import RESOLUTION, geomean, significant, span_of
+from labkit.report import RESOLUTION, geomean, listed, significant, span_of
 
 from .results import Results
-from .words import listed, name_of
+from .words import name_of
 
 
 class _Verdict(NamedTuple):

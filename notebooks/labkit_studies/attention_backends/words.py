@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 import pandas as pd
 
-from labkit.report import geomean, series_label, significant
+from labkit.report import geomean, listed, series_label, significant
 
 from .results import MASKED, PHASES, UNCAPPED, Results
 
@@ -52,12 +52,6 @@ def legend_name(results: Results, variant: str, *suites: str) -> str:
     if variant in results.contestants(*suites) and pd.notna(error):
         name += f" (error {error:.2g})"
     return f" {name}" if name.startswith("_") else name  # matplotlib would leave it out
-
-
-def listed(parts: Iterable[str]) -> str:
-    """Join as in `a, b and c`."""
-    *first, last = parts
-    return f"{', '.join(first)} and {last}" if first else last
 
 
 def mean_speed(ratios: pd.DataFrame, peer: str, decimals: int = 2) -> str:

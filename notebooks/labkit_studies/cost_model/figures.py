@@ -15,16 +15,17 @@ from labkit.cost import SUBSYSTEMS
 from labkit.report import (
     COLUMN_IN,
     Style,
+    listed,
     log_steps,
     new_figure,
+    ordered_styles,
+    paragraph,
     plain_log,
     series_label,
     series_styles,
     shown_series,
     significant,
 )
-from labkit.report.ordered import ordered_styles
-from labkit.report.prose import listed, paragraph
 
 from . import findings
 from .results import (

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from labkit.cost import CostModel
-from labkit.report import series_label, significant, span_of
-from labkit.report.prose import listed, paragraph
+from labkit.report import listed, paragraph, series_label, significant, span_of
 
 from .points import LEVERS, NO_LEVERS, POINT
 from .results import (

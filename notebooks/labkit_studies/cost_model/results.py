@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from labkit import report
-from labkit.report.prose import listed
+from labkit.report import listed
 from labkit.results import Run
 
 from .points import POINT

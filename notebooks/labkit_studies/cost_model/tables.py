@@ -8,8 +8,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from labkit.cost import SUBSYSTEMS
-from labkit.report import series_label
-from labkit.report.prose import paragraph
+from labkit.report import paragraph, series_label
 
 from . import findings
 from .points import POINT

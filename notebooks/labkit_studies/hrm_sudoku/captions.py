@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from labkit.report import series_label, significant
-from labkit.report.prose import listed, paragraph
+from labkit.report import listed, paragraph, series_label, significant
 
 from . import findings
 from .mix import ALL

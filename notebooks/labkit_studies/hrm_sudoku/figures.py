@@ -29,8 +29,8 @@ from labkit.report import (
     series_label,
     shown_series,
     style_of,
+    two_panels,
 )
-from labkit.report.panels import two_panels
 
 from . import captions
 from .findings import rate

@@ -10,8 +10,7 @@ from typing import Any
 
 import pandas as pd
 
-from labkit.report import series_label, significant
-from labkit.report.prose import listed, paragraph
+from labkit.report import listed, paragraph, series_label, significant
 
 from .results import Results, logit, percent
 

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from labkit.report import series_label
-from labkit.report.prose import listed, paragraph
+from labkit.report import listed, paragraph, series_label
 from labkit.results import Run
 
 from .mix import ALL

@@ -7,8 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from labkit.report import series_label
-from labkit.report.prose import paragraph
+from labkit.report import paragraph, series_label
 
 from .mix import ALL
 from .results import Results, percent

@@ -17,15 +17,16 @@ from labkit.report import (
     draw_bars,
     draw_points,
     legend,
+    listed,
     new_figure,
+    paragraph,
     plain_log,
     select,
     shown_series,
     significant,
     style_of,
+    two_panels,
 )
-from labkit.report.panels import two_panels
-from labkit.report.prose import listed, paragraph
 
 from . import findings
 from .results import MIB, POINT, POINT_LABEL, Results

@@ -10,8 +10,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from labkit.report import RESOLUTION, geomean, point_labels, significant, span_of
-from labkit.report.prose import listed, paragraph
+from labkit.report import RESOLUTION, geomean, listed, paragraph, point_labels, significant, span_of
 
 from .results import MIB, POINT, POINT_LABEL, Results
 from .variants import LADDER

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from labkit.report.prose import paragraph
+from labkit.report import paragraph
 
 from .results import MIB, POINT, POINT_LABEL, Results
 from .variants import LADDER

@@ -9,9 +9,15 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from labkit import report
-from labkit.report import COLUMN_IN, series_label, shown_series, significant, span_of
-from labkit.report.ordered import ordered_styles
-from labkit.report.prose import paragraph
+from labkit.report import (
+    COLUMN_IN,
+    ordered_styles,
+    paragraph,
+    series_label,
+    shown_series,
+    significant,
+    span_of,
+)
 
 from . import findings
 from .results import PRECISIONS, Results, bytes_text, middle_of, read_by_every_sm

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
-from labkit.report import series_label, significant, span_of
-from labkit.report.prose import listed, paragraph
+from labkit.report import listed, paragraph, series_label, significant, span_of
 
 from .results import PRECISIONS, Results, bytes_text
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import pandas as pd
 
-from labkit.report import series_label, span_of
-from labkit.report.prose import paragraph
+from labkit.report import paragraph, series_label, span_of
 
 from .results import PRECISIONS, Results, bytes_text
 

@@ -40,6 +40,9 @@ def numbers(results: Results) -> dict[str, float]:
     for name, total in results.totals.iterrows():
         found[f"{name}_ms"] = total["latency"] / 1e3
         found[f"{name}_busy_ms"] = total["busy"] / 1e3
+    ratios = results.fixes["measured"] / results.fixes["predicted"]
+    found |= {"least_saving_ratio": ratios.min(), "most_saving_ratio": ratios.max()}
+    found["fixed_workloads"] = len(ratios)
     for name, fix in results.fixes.iterrows():
         found[f"{name}_predicted_saving_ms"] = fix["predicted"] / 1e3
         found[f"{name}_measured_saving_ms"] = fix["measured"] / 1e3

@@ -14,9 +14,14 @@ from matplotlib.text import Annotation
 from matplotlib.ticker import LogLocator, NullLocator
 
 from labkit import report
-from labkit.report import PAGE_IN, series_label, shown_series, significant
-from labkit.report.ordered import ordered_styles
-from labkit.report.prose import paragraph
+from labkit.report import (
+    PAGE_IN,
+    ordered_styles,
+    paragraph,
+    series_label,
+    shown_series,
+    significant,
+)
 
 from . import findings
 from .results import Results

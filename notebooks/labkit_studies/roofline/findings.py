@@ -6,8 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from labkit.cost import Analysis, Roofline
-from labkit.report import significant
-from labkit.report.prose import listed, paragraph
+from labkit.report import listed, paragraph, significant
 
 from .results import NEAR_ROOF, Results
 from .words import LIMITS, family_of, workload_label

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pandas as pd
 
-from labkit.report.prose import listed, paragraph
+from labkit.report import listed, paragraph
 
 from . import findings
 from .results import Results

@@ -13,8 +13,7 @@ from matplotlib.figure import Figure
 
 from labkit import report
 from labkit.equilibrium import LEVERS
-from labkit.report.panels import two_panels
-from labkit.report.prose import listed, paragraph
+from labkit.report import listed, paragraph, two_panels
 from labkit.results import Run
 
 from . import findings

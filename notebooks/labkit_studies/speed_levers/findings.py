@@ -12,8 +12,7 @@ import numpy as np
 import pandas as pd
 
 from labkit.equilibrium import LEVERS
-from labkit.report import pareto_front, significant, span_of
-from labkit.report.prose import listed, paragraph
+from labkit.report import listed, paragraph, pareto_front, significant, span_of
 
 from .configurations import PEERS
 from .results import Results, decimals, scientific

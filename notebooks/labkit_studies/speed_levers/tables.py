@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pandas as pd
 
-from labkit.report.prose import paragraph
+from labkit.report import paragraph
 
 from .results import Results, decimals
 from .words import EP, label, phrase

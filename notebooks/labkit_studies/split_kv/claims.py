@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import pandas as pd
 
-from labkit.report import geomean, significant, span_of
+from labkit.report import geomean, listed, significant, span_of
 from labkit.results import Run
 
 from .reading import (
@@ -23,7 +23,7 @@ from .reading import (
     several_tokens,
 )
 from .variants import CONTROLS, HEURISTICS
-from .words import best_peer_of, counted, label, layouts_phrase, listed, times_as_fast
+from .words import best_peer_of, counted, label, layouts_phrase, times_as_fast
 
 
 def where(group: Efficiencies) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from labkit.report import significant, span_of, tally
+from labkit.report import listed, significant, span_of, tally
 from labkit.results import Run
 
 from . import claims
@@ -33,7 +33,6 @@ from .words import (
     error_of,
     joined,
     label,
-    listed,
     setting,
     times_as_fast,
     tuning_note,

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
 
 import pandas as pd
 
 from labkit.attention import MODELS
-from labkit.report import geomean, series_label, significant, span_of
+from labkit.report import geomean, listed, series_label, significant, span_of
 from labkit.results import Run
 
 from .reading import (
@@ -44,12 +43,6 @@ INTERVALS = "Markers are medians, with 95% intervals that may be smaller than th
 
 def label(variant: str) -> str:
     return series_label(variant, WORDS)
-
-
-def listed(items: Iterable[str]) -> str:
-    """Such as `a, b and c`."""
-    *first, last = items
-    return f"{', '.join(first)} and {last}" if first else last
 
 
 def counted(count: int, noun: str) -> str:
