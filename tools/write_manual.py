@@ -18,6 +18,7 @@ from pathlib import Path
 
 import click
 from manual import ROOT, api, commands, headlines, studies, tables
+from manual.start_page import start_page
 
 REGION = re.compile(r"^<!-- generated: ([^\n]*) -->\n.*?^<!-- end -->$", re.DOTALL | re.MULTILINE)
 WRITERS: dict[str, Callable[..., str]] = {
@@ -50,7 +51,7 @@ def write_region(region: re.Match[str]) -> str:
 
 
 def pages() -> list[Path]:
-    return [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+    return [ROOT / "README.md", ROOT / "start.ipynb", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 @click.command(help="Rewrite the generated parts of the README and the manual.")
@@ -59,7 +60,7 @@ def main(check: bool) -> None:
     outdated = []
     for page in pages():
         old = page.read_text(encoding="utf-8")
-        new = REGION.sub(write_region, old)
+        new = start_page() if page.suffix == ".ipynb" else REGION.sub(write_region, old)
         if new == old:
             continue
         outdated.append(str(page.relative_to(ROOT)))

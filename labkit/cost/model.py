@@ -29,7 +29,7 @@ from .predictors import Estimate, Fitted, Prior
 from .scope import CPU_SCOPE, Scope
 
 _UNCALIBRATED_SPREAD = 3  # a rule of thumb, and no 95% interval
-_USABLE_SHARE = 0.9  # of the memory; the rest is for the runtime and the allocator
+USABLE_SHARE = 0.9  # of the memory; the rest is for the runtime and the allocator
 _LONGER_PREFILL = 10  # times the longest that was timed, before that counts as extrapolating
 _IDLE_SECONDS = 0.7
 # torch's default workspaces, for each stream
@@ -152,7 +152,7 @@ class CostModel:
             prefill_flops=prefill.flops,
             peak_bytes=peak,
             peak_allocated_bytes=peak + self.workspace_bytes,
-            fits=None if memory_gib is None else peak <= _USABLE_SHARE * memory_gib * 2**30,
+            fits=None if memory_gib is None else peak <= USABLE_SHARE * memory_gib * 2**30,
             calibrated=self._fitted is not None,
             label=self._label,
             extrapolated=self._extrapolations(workload, prefill_ops + step_ops, ttft.value),

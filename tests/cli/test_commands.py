@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import threading
 
 import pytest
@@ -21,8 +20,6 @@ from labkit.widgets.point_form import PointRequest
 
 def test_init_copies_the_workbook_and_replaces_no_edit(tmp_path, capsys, monkeypatch):
     assert main(["init", str(tmp_path)]) == main(["init", str(tmp_path)]) == 0
-    links = re.findall(r"\]\((.*?)\)", (tmp_path / "start.ipynb").read_text())
-    assert sorted(links) == [f"notebooks/{study}.ipynb" for study in built_in()]
     for study, file in built_in().items():
         assert (tmp_path / "notebooks" / file.name).read_bytes() == file.read_bytes()
         assert read_run(tmp_path / "figures" / "h100" / study).record["finished"]

@@ -19,7 +19,7 @@ from labkit.study.cells import saving_cell, with_values
 from labkit.study.reading import reading_copy, recorded_run, write_reading_copies
 
 sys.path.insert(0, str(ROOT / "tools"))
-from start_page import start_page
+from manual.start_page import start_page
 
 RECORDED = [study for study in built_in() if recorded_run(WORKBOOK, study)]
 

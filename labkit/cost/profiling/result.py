@@ -15,7 +15,8 @@ from ..counting.operation import shapes_text
 from .calls import Call, Timeline
 from .display import as_html, as_text
 from .events import Span
-from .findings import Finding, find
+from .figures import operator_roofline, operator_times
+from .findings import Finding, duration, find
 from .floors import Floor, call_floor, main_peak_tflops
 from .gaps import gaps, union_us
 from .joining import input_shapes
@@ -81,10 +82,43 @@ class TimeProfile:
         return self._find()[:most]
 
     def __repr__(self) -> str:
-        return as_text(self)
+        return as_text(_summary(self), self.findings(), self.operators)
 
     def _repr_html_(self) -> str:
-        return as_html(self)
+        figures = [operator_times(self.operators)]
+        if self.hardware and (self.operators["bytes"] > 0).any():
+            gb_s = self.hardware.bandwidth_gb_s
+            figures.insert(0, operator_roofline(self.operators, self.peak_tflops, gb_s))
+        return as_html(_summary(self), self.findings(), self.operators, figures)
+
+
+def _summary(found: TimeProfile) -> str:
+    device = "GPU" if found.on_gpu else "CPU"
+    sentences = [
+        f"The {device} is busy for {duration(found.busy_us)}, "
+        f"and idle for {duration(found.idle_us)} in between."
+    ]
+    if found.copy_us > 0.1 * found.idle_us:
+        sentences.append(f"For {duration(found.copy_us)} of that, it copies or fills memory.")
+    if found.unprofiled_us is not None:
+        sentences.append(f"Without the profiler, the work takes {duration(found.unprofiled_us)}.")
+    if len(found.earlier):
+        calls, time_us = found.earlier["calls"].sum(), found.earlier["time_us"].sum()
+        sentences.append(
+            f"Kernels that were launched before the trace began are left out: "
+            f"{calls:,}, of {duration(time_us)}."
+        )
+    sentences.append(f"{found.attributed_share:.1%} of the time lands on a module.")
+    if found.hardware is None:
+        sentences.append("The device is not known, so there are no floors.")
+    else:
+        rows = found.operators
+        known = rows["time_us"][rows["floor_us"].notna()].sum() / max(rows["time_us"].sum(), 1e-9)
+        source = f"{found.hardware.key} ({found.hardware.label.lower()})"
+        sentences.append(f"{known:.1%} of it has a floor, by the ceilings of {source}.")
+    if not found.findings():
+        sentences.append("Nothing in what is known would save a hundredth of the time.")
+    return " ".join(sentences)
 
 
 def _operators(calls: Iterable[Call], spec: DeviceSpec | None) -> pd.DataFrame:

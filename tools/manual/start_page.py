@@ -1,7 +1,4 @@
-"""Write start.ipynb: each study's question from its notebook, and its answer from its recorded run.
-
-python tools/start_page.py
-"""
+"""start.ipynb: each study's question from its notebook, and its answer from its recorded run."""
 
 from __future__ import annotations
 
@@ -9,14 +6,14 @@ from pathlib import Path
 
 import nbformat
 
-from labkit.paths import START, WORKBOOK
+from labkit.paths import WORKBOOK
 from labkit.report.tables import markdown_text
 from labkit.study.catalog import read_notebook
 from labkit.study.reading import READING, recorded_answer, recorded_run
 
 # Any other study follows these.
 ORDER = [
-    "hrm_tiering", "hrm_sudoku", "split_kv", "attention_backends",
+    "profile", "hrm_tiering", "hrm_sudoku", "split_kv", "attention_backends",
     "memory_hierarchy", "roofline", "cost_model", "speed_levers",
 ]  # fmt: skip
 OPENING = """\
@@ -73,7 +70,3 @@ def _entry(workbook: Path, notebook: Path) -> str:
         f"Measure it here: [{notebook.stem}](notebooks/{notebook.name})",
     ]
     return "\n\n".join(filter(None, paragraphs))
-
-
-if __name__ == "__main__":
-    (WORKBOOK / START).write_text(start_page(), encoding="utf-8")
