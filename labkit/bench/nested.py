@@ -18,7 +18,7 @@ def leaves(value: Any, name: str) -> dict[str, Any]:
         parts = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
     else:
         return {name: value}
-    found = {}
+    found: dict[str, Any] = {}
     for key, part in parts:
         found |= leaves(part, f"{name}[{key!r}]")
     return found

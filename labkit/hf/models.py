@@ -63,7 +63,10 @@ def _model_class(config: Any) -> Any:
         named = getattr(transformers, str(name), None)
         if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
             return named
-    for classes in (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_MAPPING):
+    kinds = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_MAPPING]
+    if not getattr(config, "is_decoder", False):  # an encoder such as BERT has a causal form too
+        kinds.insert(0, transformers.MODEL_FOR_MASKED_LM_MAPPING)
+    for classes in kinds:
         if type(config) in classes:
             return classes[type(config)]
     raise ValueError(f"transformers has no model for a config of the type {config.model_type}")

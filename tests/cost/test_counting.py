@@ -259,3 +259,34 @@ def test_each_operation_has_its_module_phase_and_shapes():
     updates = [x for x in operations if x.phase == "optimizer"]
     assert sum(x.bytes for x in updates) == 3 * sum(x.nbytes for x in model.parameters())
     assert not nn.modules.module._global_forward_hooks
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("device", [*DEVICES, "meta"])
+def test_a_checkpointed_layer_counts_alike_on_every_device(device, reentrant):
+    class Layer(nn.Linear):
+        def forward(self, x):
+            h = super().forward(x)
+            return F.scaled_dot_product_attention(h, h, h, is_causal=True).sin()
+
+    model = nn.Sequential(Layer(16, 16, device=device), Layer(16, 16, device=device))
+    x = torch.zeros(1, 2, 32, 16, device=device, requires_grad=True)
+    once = count(model, x).flops
+    found = trained(lambda: checkpoint(model, x, use_reentrant=reentrant))
+    assert found.flops == 4 * once
+    for name in "01":
+        assert sum(x.flops for x in found.operations if x.module == name) == 2 * once
+
+
+def test_attention_under_autocast_counts_its_casts_and_then_its_narrow_tensors():
+    q, k, v = (torch.zeros(1, 2, 16, 16) for _ in range(3))
+    with torch.autocast("cpu"):
+        found = count(sdpa, q, k, v)
+    assert found.by_operator["attention"][1] == 4 * q.nbytes // 2
+    assert found.by_operator["_to_copy"][1] == 3 * 1.5 * q.nbytes
+
+
+def test_only_the_input_that_is_read_counts_and_it_counts_once():
+    x, image = torch.ones(1024), torch.ones(1, 1, 16, 16)
+    assert count(lambda: x.unfold(0, 512, 1).sum(-1)).bytes == 4 * (1024 + 513)
+    assert count(F.conv2d, image, torch.ones(1, 1, 1, 1), stride=4).bytes == 4 * (16 + 1 + 16)

@@ -1,6 +1,8 @@
 """`profile` on code that runs here."""
 
 import os
+import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -8,11 +10,14 @@ import torch.nn.functional as F
 from support import DEVICES, TINY
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 from labkit import hf
 from labkit.cost import count, profile, read_trace
+from labkit.cost.profiling.findings.chains import fused_bytes
 from labkit.decoder import Decoder, transformers_twin
 from labkit.errors import Unsupported
+from labkit.hardware import DeviceSpec
 from labkit_studies.profile.workloads import Case, prepare
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is not in the table")
@@ -135,7 +140,7 @@ def test_torchs_encoder_layer_keeps_its_fast_path(monkeypatch):
     monkeypatch.setattr(torch, fast.__name__, lambda *a: calls.append(1) or fast(*a))
     with torch.no_grad():
         found = profile(lambda: layer(x), model=layer)
-    assert len(calls) == 7  # all runs but the one that counts
+    assert len(calls) == 7  # all runs but the two that count
     assert found.operators["flops"].sum() > 2 * 20 * 32 * (4 * 32 + 2 * 48)
 
 
@@ -263,3 +268,74 @@ def test_a_wait_is_found_and_its_work_is_not_captured():
     assert "wait" in kinds(profile(work))
     with pytest.raises(Unsupported, match="waits for the GPU"):
         profile(work, graph=True)
+
+
+def flops_of(work):
+    return profile(work, device="cpu").operators["flops"].sum()
+
+
+def test_work_that_changes_from_run_to_run_has_the_flops_of_the_profiled_one():
+    layer, sizes = nn.Linear(32, 32), iter([8, 512, *[8] * 6, 512])
+    assert flops_of(lambda: layer(torch.ones(next(sizes), 32))) == 2 * 8 * 32 * 32
+
+
+def test_vmap_dropout_and_another_thread_have_the_flops_that_they_do():
+    x, q = torch.ones(64, 64), torch.ones(3, 1, 2, 16, 16, requires_grad=True)
+    assert flops_of(lambda: torch.vmap(lambda row: row @ x)(x)) == 2 * 64**3
+    assert flops_of(lambda: torch.vmap(F.scaled_dot_product_attention)(q, q, q)) == 98_304
+
+    def dropped():
+        F.scaled_dot_product_attention(*[q[0]] * 3, dropout_p=0.1, is_causal=True).sum().backward()
+
+    assert flops_of(dropped) == count(dropped).flops
+    with ThreadPoolExecutor(1) as pool:
+        assert flops_of(lambda: pool.submit(torch.mm, x, x).result()) == 2 * 64**3
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_an_optimizer_of_many_tensors_is_counted(device):
+    weights = [nn.Parameter(torch.ones(2**16, device=device)) for _ in range(40)]
+    for weight in weights:
+        weight.grad = torch.ones_like(weight)
+    found = profile(torch.optim.AdamW(weights, foreach=True).step, device=device)
+    assert found.operators["bytes"].sum() > 15 * 40 * 2**18
+    assert "optimizer" in kinds(found)
+
+
+@pytest.mark.parametrize(
+    ("work", "passes"),
+    [
+        (lambda a, b, c, d: a * b + c * d, 5),
+        (lambda a, b, c, d: (a.lerp_(b, 0.1), c.lerp_(d, 0.1)), 6),
+        (lambda *tensors: [(2 * x).sin() for x in tensors], 8),
+        (lambda a, *_: a.mul_(2).add_(1), 2),
+    ],
+)
+def test_a_fused_kernel_still_moves_every_tensor_from_outside(work, passes):
+    tensors = [torch.ones(1000) for _ in range(4)]
+    assert fused_bytes(count(work, *tensors).operations) == passes * 4000
+
+
+def test_a_router_is_no_attention_and_a_decode_step_must_still_read_its_cache():
+    x, gate, experts = torch.ones(64, 32), torch.ones(32, 4), torch.ones(4, 32, 32)
+    routed = profile(lambda: ((x @ gate).softmax(-1), x @ experts), device="cpu")
+    assert "attention" not in set(routed.operators["subsystem"])
+    q, k = torch.ones(1, 8, 1, 64), torch.ones(1, 8, 4096, 64)
+    slow_memory = DeviceSpec(key="slow", bandwidth_gb_s=0.1, fp32_tflops=1)
+    step = profile(lambda: (q @ k.mT).softmax(-1) @ k, device="cpu", hardware=slow_memory)
+    assert kinds(step) == []
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_backward_pass_of_a_reentrant_checkpoint_keeps_its_modules(device):
+    model, x = Mlp().to(device), torch.ones(8, 64, device=device, requires_grad=True)
+    found = profile(lambda: checkpoint(model, x, use_reentrant=True).sum().backward(), model=model)
+    flops = found.operators.groupby("module")["flops"].sum()
+    assert flops["up"] == flops["down"] == 4 * 2 * 8 * 64 * 64
+
+
+def test_a_profile_can_be_pickled_and_leaves_a_running_profiler_alone():
+    found = profile(lambda: torch.ones(8).sin(), device="cpu")
+    assert repr(pickle.loads(pickle.dumps(found))) == repr(found)
+    with torch.profiler.profile(), pytest.raises(Unsupported, match="running already"):
+        profile(int, device="cpu")

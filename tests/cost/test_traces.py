@@ -1,6 +1,8 @@
 """`read_trace` on real traces, on traces written by hand, and on files that are none."""
 
+import functools
 import gzip
+import itertools
 import json
 import random
 
@@ -14,7 +16,7 @@ from trace_support import Program, event
 from labkit.cost import read_trace
 from labkit.cost.profiling import events
 from labkit.cost.profiling.calls import build_timeline
-from labkit.cost.profiling.graphs import match_replay
+from labkit.cost.profiling.graphs import common_subsequence, match_replay
 
 SQUARE = [4096, 4096]
 PRODUCT_FLOOR_US = 2 * 4096**3 / 989.4e6
@@ -232,3 +234,59 @@ def test_names_stay_text_in_html(tmp_path):
     page = read_trace(program.save(tmp_path / "t.json"))._repr_html_()
     assert "<script" not in page and "&lt;script&gt;" in page
     assert page.count("<img") == 2
+
+
+def test_a_long_stall_of_the_host_is_no_reason_for_a_graph(tmp_path):
+    program = Program().call("mm", [SQUARE, SQUARE], 175)
+    program.events.append(event("user_annotation", "DataLoader.__next__", program.host, 9000))
+    program.host += 9000
+    (finding,) = read_trace(
+        program.call("mm", [SQUARE, SQUARE], 175).save(tmp_path / "t")
+    ).findings()
+    assert (finding.kind, finding.saving_us) == ("stall", 9004 - 175)
+    assert "DataLoader.__next__" in finding.text
+
+
+def test_a_loop_over_tensors_is_no_chain(tmp_path):
+    program = Program()
+    for _ in range(8):
+        program.call("lerp_", [SQUARE, SQUARE, 0.1], 36)
+    assert read_trace(program.save(tmp_path / "t.json")).findings() == []
+
+
+@pytest.mark.parametrize("operator", ["contiguous", "arange"])
+def test_a_kernel_whose_operator_was_not_followed_is_unknown_and_not_free(tmp_path, operator):
+    program = Program().call(operator, [SQUARE, ""] if operator == "contiguous" else [""] * 5, 50)
+    assert read_trace(program.save(tmp_path / "t.json")).operators["bytes"].isna().all()
+
+
+def test_a_backward_pass_is_never_given_to_another_threads_module():
+    listed = []
+    for thread, (name, numbers) in enumerate([("a", [1, 2]), ("b", [1])], 1):
+        listed.append(event("user_annotation", f"module: Linear {name}", 0, 9) | {"tid": thread})
+        for number in numbers:
+            made = event("cpu_op", "aten::mm", 3 * number, 2, **{"Sequence number": number})
+            listed.append(made | {"tid": thread})
+    for start, (thread, number) in enumerate([(7, 1), (7, 2), (7, 1), (8, 1)], 1):
+        args = {"Sequence number": number, "Fwd thread id": thread}
+        node = "autograd::engine::evaluate_function: MmBackward0"
+        listed += [event("cpu_op", node, 20 * start, 9, **args)]
+        listed += [event("cpu_op", "aten::mm", 20 * start + 1, 5)]
+    backward = [call.module for call in timeline(listed).calls if call.place.phase == "backward"]
+    assert backward == [None, "a", "a", "b"]
+
+
+@given(st.text("abc", max_size=12), st.text("abc", max_size=12))
+def test_kernels_are_paired_along_a_longest_common_subsequence(a, b):
+    @functools.cache
+    def longest(i, j):
+        if i == len(a) or j == len(b):
+            return 0
+        return (
+            1 + longest(i + 1, j + 1) if a[i] == b[j] else max(longest(i + 1, j), longest(i, j + 1))
+        )
+
+    pairs = common_subsequence(a, b)
+    assert len(pairs) == longest(0, 0)
+    assert all(a[i] == b[j] for i, j in pairs)
+    assert all(p[0] < q[0] and p[1] < q[1] for p, q in itertools.pairwise(pairs))

@@ -10,11 +10,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from torch.nested._internal.nested_tensor import NestedTensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import _StopRecomputationError
 
 from ...bench.memory import running_eagerly
 from ...errors import warn
@@ -32,6 +34,13 @@ from .operation import Count, Operation, all_dense, operands
 from .watching import replaced, watching_triton, watching_unseen
 
 Formulas = Mapping[str, Callable[..., tuple[float, float]]]
+_ATTENTION = "labkit.attention"  # in the metadata of autograd's nodes
+_MAY_CALL_SDPA = (
+    F.multi_head_attention_forward,
+    Tensor.backward,  # for a checkpoint, like the next two
+    torch.autograd.backward,
+    torch.autograd.grad,
+)
 
 
 def count(
@@ -83,7 +92,6 @@ class _Operators(TorchDispatchMode):
         self.location = location
         self.formulas = formulas
         self.inside = False  # of something that is counted as a whole
-        self.attention_of_node: dict[int, Operation] = {}  # by autograd's number for the node
         self._differentiated: set[tuple[int, int]] = set()  # the backward pass, and the attention
 
     def as_one(self) -> contextlib.AbstractContextManager[None]:
@@ -137,7 +145,7 @@ class _Operators(TorchDispatchMode):
         node = torch._C._current_autograd_node()
         if node is None or torch.is_grad_enabled():  # a checkpoint recomputes with gradients on
             return False
-        forward = self.attention_of_node.get(node._sequence_nr())
+        forward = node.metadata.get(_ATTENTION)
         if forward is None:
             return False
         key = torch._C._current_graph_task_id(), id(forward)
@@ -158,7 +166,7 @@ class _Attention(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is scaled_dot_product_attention:
             return self._attend(*args, **kwargs)
-        if func is F.multi_head_attention_forward:  # this mode is off inside it
+        if func in _MAY_CALL_SDPA:  # this mode is off inside them
             with replaced(F, "scaled_dot_product_attention", self._attend):
                 return func(*args, **kwargs)
         return func(*args, **kwargs)
@@ -166,21 +174,58 @@ class _Attention(TorchFunctionMode):
     def _attend(self, *args: Any, **kwargs: Any) -> Any:
         names = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
         given = dict(zip(names, args, strict=False)) | kwargs
-        q, k, v, mask = given["query"], given["key"], given["value"], given.get("attn_mask")
+        q, k, v = (_autocast(given.pop(name)) for name in names[:3])
         first_node = torch.autograd._get_sequence_nr()
-        with self.counter.as_one():
-            out = scaled_dot_product_attention(*args, **kwargs)
-            if q.is_meta and out.shape == q.shape:  # a fused kernel's result is laid out like q
-                out = torch.empty_like(q, dtype=out.dtype).copy_(out)
-        if not all_dense(q):
-            self.counter.add_opaque("attention of nested tensors", args, kwargs)
-            return out
-        if isinstance(mask, CausalBias):  # it is a rule, and has no bytes
-            lower_right = mask.variant == CausalVariant.LOWER_RIGHT
-            operation = attention(q, k, v, None, out, causal=True, lower_right=lower_right)
-        else:
-            operation = attention(q, k, v, mask, out, causal=given.get("is_causal", False))
+        try:
+            with self.counter.as_one():
+                out = _sdpa(q, k, v, given)
+        except _StopRecomputationError:  # a checkpoint has what it needs, and wants no result
+            self.counter.add(_described(q, k, v, given, out=q))
+            raise
+        operation = _described(q, k, v, given, out)
         self.counter.add(operation)
-        for node in range(first_node, torch.autograd._get_sequence_nr()):
-            self.counter.attention_of_node[node] = operation
+        if operation.flops is not None:
+            _mark_nodes(out, first_node, operation)
         return out
+
+
+def _autocast(x: Tensor) -> Tensor:
+    """Do the cast that SDPA would do under autocast, so that it is counted."""
+    kind = x.device.type
+    is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return x.to(torch.get_autocast_dtype(kind)) if is_on and x.dtype != torch.float64 else x
+
+
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, options: Mapping[str, Any]) -> Tensor:
+    with replaced(F, "scaled_dot_product_attention", scaled_dot_product_attention):
+        out = scaled_dot_product_attention(q, k, v, **options)
+    if q.is_meta and out.shape == q.shape:  # a fused kernel's result is laid out like q
+        return torch.empty_like(q).copy_(out)
+    return out
+
+
+def _described(
+    q: Tensor, k: Tensor, v: Tensor, options: Mapping[str, Any], out: Tensor
+) -> Operation:
+    if not all_dense(q):
+        return Operation("attention of nested tensors", (), (), None, None)
+    mask = options.get("attn_mask")
+    if isinstance(mask, CausalBias):  # it is a rule, and has no bytes
+        lower_right = mask.variant == CausalVariant.LOWER_RIGHT
+        return attention(q, k, v, None, out, causal=True, lower_right=lower_right)
+    return attention(q, k, v, mask, out, causal=options.get("is_causal", False))
+
+
+def _mark_nodes(out: Tensor, first_node: int, operation: Operation) -> None:
+    """Mark the nodes of autograd that made `out`, back to the one with the number `first_node`."""
+    made_here = range(first_node, torch.autograd._get_sequence_nr())
+    waiting: list[Any] = [torch.func.debug_unwrap(out).grad_fn]
+    while waiting:
+        node = waiting.pop()
+        if (
+            node is not None
+            and node._sequence_nr() in made_here
+            and _ATTENTION not in node.metadata
+        ):
+            node.metadata[_ATTENTION] = operation
+            waiting += [earlier for earlier, _ in node.next_functions]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -16,7 +17,8 @@ from .operation import Operation, all_dense, dense_tensors, operands
 
 Arguments = Mapping[str, Any]  # by their names in the operator's schema
 
-# These match the names of aten's operators. The first finds those that may multiply matrices.
+# These match the names of aten's operators. The first finds those that may multiply matrices, such
+# as `_int_mm` and `linalg_inv_ex`, but not `cummax` or `upsample_bilinear2d`.
 _PRODUCTS = re.compile(
     r"mm(_|$)|matmul|conv(?!ert)|attention|transformer|rnn|(lstm|gru)(?!_cell)|linalg_(?!vector)"
     r"|fft|[cp]dist|euclidean|linear(?![123]d)|solve|cholesky|inverse|ormqr|geqrf"
@@ -43,7 +45,8 @@ def operator_name(op: Any) -> str:
 def is_composite(op: Any) -> bool:
     """Whether the operator only calls others, as `linear` does."""
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
-    if not torch._C._dispatch_has_kernel(op.name()):
+    # Only a CUDA build of torch knows of that one's own kernel.
+    if op.name() == "aten::_fused_rms_norm" or not torch._C._dispatch_has_kernel(op.name()):
         return False
     return has_kernel("CompositeImplicitAutograd") and not (has_kernel("CPU") or has_kernel("CUDA"))
 
@@ -185,6 +188,10 @@ def _traffic(name: str, given: Arguments, read: Sequence[Any], written: Any) -> 
     if name in ("_embedding_bag", "_embedding_bag_forward_only"):
         rows = given["indices"].numel() * tensor_bytes(given["weight"][0])
         return rows + tensor_bytes((others, written[0]))
+    if name == "convolution" and not given["transposed"]:  # a stride can step over some input
+        steps = zip(given["weight"].shape[2:], itertools.cycle(given["stride"]))
+        share = math.prod(min(1, size / stride) for size, stride in steps)
+        return round(share * tensor_bytes(first)) + tensor_bytes((others, written))
     if name == "nll_loss_forward":  # it reads one class of each row
         return given["target"].numel() * given["self"].element_size() + tensor_bytes(others)
     if name == "nll_loss_backward":

@@ -6,6 +6,7 @@ import bisect
 import contextlib
 import threading
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -51,9 +52,9 @@ class Location:
         self._thread = threading.get_ident()
         self._running: list[_Running] = []
         self._optimizing = False
-        # Autograd numbers its nodes. From each of these numbers on, they are that module's.
-        self._first_nodes: list[int] = [0]
-        self._owners: list[str | None] = [None]
+        # Each thread numbers its nodes of autograd. From a number on, they are that module's.
+        self._owners: dict[int, list[tuple[int, str | None]]] = defaultdict(lambda: [(0, None)])
+        self._recomputing_pass: int | None = None  # the backward pass that last ran a module
         self._last_owner: str | None = None
 
     def now(self) -> tuple[str | None, str]:
@@ -66,8 +67,11 @@ class Location:
         if innermost and innermost.in_backward:
             return innermost.module, "backward"
         if not hasattr(node, "variable"):  # a leaf's gradient goes with the node that made it
-            index = bisect.bisect_right(self._first_nodes, node._sequence_nr()) - 1
-            self._last_owner = self._owners[index]
+            # A reentrant checkpoint starts a pass of its own, over nodes that this thread made.
+            is_inner = self._recomputing_pass not in (None, torch._C._current_graph_task_id())
+            owners = self._owners[threading.get_ident() if is_inner else self._thread]
+            index = bisect.bisect_right(owners, node._sequence_nr(), key=lambda owner: owner[0])
+            self._last_owner = owners[index - 1][1]
         return self._last_owner, "backward"
 
     @contextlib.contextmanager
@@ -104,6 +108,7 @@ class Location:
         return in_backward or threading.get_ident() == self._thread
 
     def _note_owner(self) -> None:
-        if threading.get_ident() == self._thread:  # each thread has its own numbers
-            self._first_nodes.append(torch.autograd._get_sequence_nr())
-            self._owners.append(self._running[-1].module if self._running else None)
+        module = self._running[-1].module if self._running else None
+        self._owners[threading.get_ident()].append((torch.autograd._get_sequence_nr(), module))
+        in_backward = torch._C._current_autograd_node() is not None
+        self._recomputing_pass = torch._C._current_graph_task_id() if in_backward else None

@@ -4,27 +4,34 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 
-class Operand(NamedTuple):
-    """A tensor that an operation reads or writes, without its values."""
+@dataclass(frozen=True, slots=True)
+class Operand:
+    """A tensor that an operation reads or writes, without its values.
+
+    Within one count, tensors that share memory have one `storage`, and start at their `offset`s.
+    """
 
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
+    storage: int | None = field(default=None, compare=False)
+    offset: int = field(default=0, compare=False)
 
     @property
     def bytes(self) -> int:
-        """Its size in memory. An element that is broadcast counts once."""
-        total = self.dtype.itemsize
+        """Its size in memory. An element that is broadcast, or in several windows, counts once."""
+        elements = extent = 1
         for size, stride in zip(self.shape, self.stride, strict=True):
-            total *= size if stride else min(size, 1)
-        return total
+            elements *= size if stride else min(size, 1)
+            extent += (size - 1) * stride
+        return self.dtype.itemsize * min(elements, max(extent, 0))
 
 
 @dataclass(frozen=True)
@@ -118,7 +125,12 @@ def shapes_text(shapes: Iterable[Iterable[int]], most: int = 4) -> str:
 
 def operands(tree: Any) -> tuple[Operand, ...]:
     """Describe the dense tensors in any nesting of containers."""
-    return tuple(Operand(tuple(x.shape), x.stride(), x.dtype) for x in dense_tensors(tree))
+    return tuple(map(_operand, dense_tensors(tree)))
+
+
+def _operand(x: Tensor) -> Operand:
+    storage = torch._C._storage_id(x) if torch._C._has_storage(x) else None
+    return Operand(tuple(x.shape), x.stride(), x.dtype, storage, int(x.storage_offset()))
 
 
 def dense_tensors(tree: Any) -> Iterator[Tensor]:

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
+from tqdm import TMonitor
 
 GRAPHS = "the replay of a CUDA graph"
 THREADS = "work in other threads"
@@ -34,7 +35,8 @@ def watching_unseen(unseen: set[str]) -> Iterator[None]:
         method = getattr(owner, name)
 
         def noted(*args: Any, **kwargs: Any) -> Any:
-            unseen.add(what)
+            if not isinstance(args[0], TMonitor):  # which only watches progress bars
+                unseen.add(what)
             return method(*args, **kwargs)
 
         return replaced(owner, name, noted)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass
 
 import torch
@@ -74,6 +74,6 @@ def summarise(recording: Recording) -> Breakdown:
         for name in call.place.regions:
             regions[name] += time_us
     subsystems["idle"] += max(0, recording.window.length - sum(subsystems.values()))
-    longest_first = dict(Counter(kernels).most_common())
+    longest_first = dict(sorted(kernels.items(), key=lambda item: -item[1]))
     times = recording.wall_us, recording.unprofiled_us
     return Breakdown(subsystems, dict(regions), longest_first, *times)

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..counting import Operation
-from .events import Span
+from .events import Lane, Span
 from .marks import REGION, WHOLE, Module, Modules
 
 FUSED = "fused by torch.compile"
 _BACKWARD = "autograd::engine::evaluate_function"
-# These operators only arrange for others to run.
+# These only arrange for others to run: autograd's nodes, the compiler's guards, and wrappers.
 _BOOKKEEPING = re.compile(
     r"autograd::|torch::autograd::|\w+Backward\d$|TorchDynamo Cache|Pregraph|AOTDispatcher"
     r"|record_param_comms|aten::_(native_multi_head_attention|transformer_encoder_layer_fwd)$"
@@ -47,7 +47,7 @@ class Call:
     span: Span | None = None  # on the host
     work: list[Span] = field(default_factory=list)  # its kernels and copies; on a CPU, itself
     subsystem: str = "other"
-    operations: Sequence[Operation] | None = None  # what it comes to, if that is known
+    operations: Sequence[Operation] | None = None  # None if unknown, and empty for a view
 
     @property
     def module(self) -> str | None:
@@ -56,6 +56,17 @@ class Call:
     @property
     def time_us(self) -> float:
         return sum(span.length for span in self.work)
+
+    def ran(self, name: str) -> bool:
+        """Whether it is the aten operator of this name, or called it."""
+        spans = [self.span, *self.span.descendants()] if self.span else []
+        return any(span.name == f"aten::{name}" for span in spans)
+
+    @property
+    def used_math_attention(self) -> bool:
+        return "scaled_dot_product" in self.operator and self.ran(
+            "_scaled_dot_product_attention_math"
+        )
 
     @property
     def is_aten(self) -> bool:
@@ -77,6 +88,7 @@ class Timeline:
     on_gpu: bool
     launches: dict[int | None, Span] = field(default_factory=dict)  # by correlation
     waits: list[Wait] = field(default_factory=list)
+    marks: list[Span] = field(default_factory=list)  # the program's own, such as its data loader's
     earlier: list[Span] = field(default_factory=list)  # kernels launched before the trace began
 
     @property
@@ -106,7 +118,7 @@ def build_timeline(spans: Sequence[Span], window: Span | None = None) -> Timelin
     every_launch = {span.correlation for span in on_host if span.kind == "launch"} - {None}
     first_launch = min(every_launch, default=0)  # type: ignore[type-var]
 
-    timeline = Timeline([], on_gpu=True, launches=host.launches, waits=host.waits)
+    timeline = Timeline([], on_gpu=True, launches=host.launches, waits=host.waits, marks=host.marks)
     loose = []
     for span in sorted(on_device, key=lambda span: span.start):
         place = host.places.get(span.correlation)
@@ -169,7 +181,9 @@ class _Host:
         self.places: dict[int | None, Place] = {}  # of the launches
         self.waits: list[Wait] = []
         self._modules = Modules()
-        self._differentiable: dict[int, Place] = {}  # by sequence number
+        self.marks: list[Span] = []
+        self._differentiable: dict[int | None, dict[Lane, Place]] = defaultdict(dict)  # by sequence
+        self._forward_lanes: dict[int | None, Lane] = {}  # by the profiler's number for the thread
         self._last_backward = Place(phase="backward")
 
         stacks: dict[object, list[tuple[Span, Place]]] = defaultdict(list)
@@ -201,6 +215,8 @@ class _Host:
             # A module that runs inside an optimizer's step belongs to its closure.
             phase = "forward" if place.phase == "optimizer" else place.phase
             return place._replace(module=module, phase=phase, forward=None)
+        if span.name != WHOLE:
+            self.marks.append(span)
         if span.name.startswith("Optimizer."):
             return place._replace(phase="optimizer")
         return place._replace(marks=(*place.marks, span.name))
@@ -213,16 +229,27 @@ class _Host:
             name = FUSED if _COMPILED.match(span.name) else span.name.removeprefix("aten::")
             self.calls.append(Call(name, place, span))
             place = place._replace(call=self.calls[-1])
-        if span.sequence is not None and place.phase != "backward":
-            self._differentiable[span.sequence] = place  # the last one with a number made the node
+        is_forward = place.phase != "backward" or span.name.startswith("aten::")  # or recomputed
+        if span.sequence is not None and is_forward:  # the last one with a number made the node
+            self._differentiable[span.sequence][span.lane] = place
         return place
 
     def _backward(self, span: Span, place: Place) -> Place:
         if "AccumulateGrad" in span.name:  # a leaf's gradient goes with the node that made it
             return self._last_backward._replace(marks=place.marks, forward=None)
-        forward = self._differentiable.get(span.sequence, Place())  # type: ignore[arg-type]
+        forward = self._forward_place(span)
         self._last_backward = Place(forward.module, "backward", place.marks, forward.call)
         return self._last_backward
+
+    def _forward_place(self, span: Span) -> Place:
+        """Each thread has its own sequence numbers. One that is in a single lane tells which."""
+        by_lane = self._differentiable.get(span.sequence, {})
+        if span.forward_thread not in self._forward_lanes:
+            unclaimed = by_lane.keys() - self._forward_lanes.values()
+            if len(unclaimed) != 1:
+                return Place()
+            self._forward_lanes[span.forward_thread] = unclaimed.pop()
+        return by_lane.get(self._forward_lanes[span.forward_thread], Place())
 
 
 def _holds(outer: Span, inner: Span) -> bool:

@@ -14,6 +14,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ...errors import is_number
+
+UNPROFILED = "labkit_unprofiled_us"  # a key of the traces that labkit saves
 LIMIT_GIB = 2  # of JSON, which holds about five million events
 HOW_TO_RECORD = (
     "To record a trace, run a few steps inside `with torch.profiler.profile(activities="
@@ -32,6 +35,7 @@ _KINDS = {
     "gpu_memset": "copy", "memset": "copy",
 }  # fmt: skip
 _INPUT_KEYS = ("Input type", "Input Dims", "Input Strides", "Concrete Inputs")
+Lane = tuple[str, str]  # the process and thread, or the GPU and stream
 
 
 @dataclass(slots=True, eq=False)
@@ -42,9 +46,10 @@ class Span:
     name: str
     start: float
     length: float
-    lane: tuple[Any, Any]  # the process and thread, or the GPU and stream
+    lane: Lane
     correlation: int | None = None  # which a launch shares with what it launched
     sequence: int | None = None  # which an operator shares with its backward pass
+    forward_thread: int | None = None  # in a backward pass, the profiler's number for that thread
     inputs: str | None = None  # an operator's types, shapes, strides and values, as JSON
     children: list[Span] | None = None  # the operators that an operator called
 
@@ -52,10 +57,17 @@ class Span:
     def end(self) -> float:
         return self.start + self.length
 
+    def descendants(self) -> Iterator[Span]:
+        waiting = list(self.children or ())
+        while waiting:
+            yield (span := waiting.pop())
+            waiting += span.children or ()
+
 
 class Trace(NamedTuple):
     spans: list[Span]
     device_name: str | None  # of the GPU that ran its kernels, if it says
+    unprofiled_us: float | None  # which only labkit's own traces have
 
 
 def read_events(path: Path) -> Trace:
@@ -88,7 +100,9 @@ def parse_events(text: str) -> Trace:
     spans = [event for event in events if isinstance(event, Span)]
     if not any(span.kind in ("operator", "kernel") for span in spans):
         raise ValueError("has no operators and no kernels, so it is not torch.profiler's trace")
-    return Trace(spans, _device_name(document, spans))
+    unprofiled_us = document.get(UNPROFILED)
+    is_a_time = is_number(unprofiled_us) and 0 < unprofiled_us < math.inf
+    return Trace(spans, _device_name(document, spans), unprofiled_us if is_a_time else None)
 
 
 @contextlib.contextmanager
@@ -143,6 +157,7 @@ def _shrunk(found: dict[str, Any]) -> Any:
             span.correlation = _whole(args.get("correlation"))
             return span
         span.sequence = _whole(args.get("Sequence number"))
+        span.forward_thread = _whole(args.get("Fwd thread id"))
         if "Input Dims" in args:
             span.inputs = sys.intern(json.dumps([args.get(key) for key in _INPUT_KEYS]))
         return span

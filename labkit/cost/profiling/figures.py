@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -102,7 +104,12 @@ def _scatter(axes: Axes, rows: pd.DataFrame, x: pd.Series, y: pd.Series) -> None
     for name in _present(rows):
         own = rows["subsystem"] == name
         color, marker = subsystem_style(name)
-        look = {"marker": marker, "alpha": 0.75, "edgecolors": "white", "linewidths": 0.3}
+        look: dict[str, Any] = {
+            "marker": marker,
+            "alpha": 0.75,
+            "edgecolors": "white",
+            "linewidths": 0.3,
+        }
         axes.scatter(x[own], y[own], rows["area"][own], color=color, clip_on=False, **look)
 
 

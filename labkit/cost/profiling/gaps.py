@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from .calls import Timeline, Wait
@@ -58,13 +58,12 @@ def starved_gaps(timeline: Timeline) -> list[Gap]:
     return found
 
 
-def cost_of_waits(timeline: Timeline) -> Iterator[tuple[Wait, float]]:
+def cost_of_waits(timeline: Timeline, starved: Sequence[Gap]) -> Iterator[tuple[Wait, float]]:
     """Yield each wait of the host with the idle time that it caused.
 
     Without a wait, the host would be ahead by the length of it. That lead would have covered the
     gaps up to its next wait.
     """
-    starved = starved_gaps(timeline)
     launched = [timeline.launches[gap.before.correlation].start for gap in starved]
     ordered = sorted(zip(launched, (gap.length for gap in starved), strict=True))
     times = [time for time, _ in ordered]

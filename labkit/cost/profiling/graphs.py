@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import difflib
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from .calls import Call, Timeline
 from .events import Span
+
+_MOST_DIFFERENCES = 3000  # the search takes their square in steps
 
 
 def match_replay(replay: Timeline, eager: Timeline) -> Timeline:
     """Pair the kernels of both by their names and their order. One without a twin stays unknown."""
     launched = [(call, span) for call in eager.calls for span in call.work]
     replayed = sorted(replay.calls, key=lambda call: call.work[0].start)  # each has one kernel
-    theirs = [_identity(span) for _, span in launched]
-    ours = [_identity(call.work[0]) for call in replayed]
-    twins = {}
-    for first, first_twin, size in _matching_blocks(ours, theirs):
-        for offset in range(size):
-            twins[first + offset] = launched[first_twin + offset][0]
+    eager_names = [_identity(span) for _, span in launched]
+    replayed_names = [_identity(call.work[0]) for call in replayed]
+    pairs = common_subsequence(replayed_names, eager_names)
+    twins = {at: launched[eager_at][0] for at, eager_at in pairs}
 
     calls: list[Call] = []
     copies: dict[Call, Call] = {}
@@ -37,10 +38,33 @@ def match_replay(replay: Timeline, eager: Timeline) -> Timeline:
     return replace(replay, calls=calls, launches={}, waits=[])
 
 
-def _matching_blocks(ours: list[str], theirs: list[str]) -> list[tuple[int, int, int]]:
-    if ours == theirs:  # the usual case, in which the search below is at its slowest
-        return [(0, 0, len(ours))]
-    return list(difflib.SequenceMatcher(None, ours, theirs, autojunk=False).get_matching_blocks())
+def common_subsequence(a: Sequence[str], b: Sequence[str]) -> list[tuple[int, int]]:
+    """Return the positions in both of a longest one, by the greedy search of Myers (1986).
+
+    difflib pairs repeated layers at a wrong offset. Past `_MOST_DIFFERENCES`, nothing is paired.
+    """
+    # For each diagonal i - j, how far a path has come in `a`, and its pairs as a linked list.
+    reached: dict[int, tuple[int, Any]] = {1: (0, None)}
+    for differences in range(_MOST_DIFFERENCES + 1):
+        for diagonal in range(-differences, differences + 1, 2):
+            skipping_b = reached.get(diagonal + 1, (-1, None))
+            before, its_pairs = reached.get(diagonal - 1, (-2, None))
+            i, pairs = skipping_b if skipping_b[0] > before else (before + 1, its_pairs)
+            while i < len(a) and i - diagonal < len(b) and a[i] == b[i - diagonal]:
+                pairs = (i, i - diagonal), pairs
+                i += 1
+            if i >= len(a) and i - diagonal >= len(b):
+                return _unlinked(pairs)
+            reached[diagonal] = i, pairs
+    return []
+
+
+def _unlinked(pairs: Any) -> list[tuple[int, int]]:
+    found = []
+    while pairs:
+        pair, pairs = pairs
+        found.append(pair)
+    return found[::-1]
 
 
 def _identity(span: Span) -> str:

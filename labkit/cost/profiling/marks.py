@@ -87,32 +87,47 @@ class Modules:
         return self._by_instance[parent, mark]
 
     def name_all(self) -> None:
-        kinds_in = defaultdict(set)
+        siblings: dict[str, Counter[str]] = defaultdict(Counter)  # the classes under each parent
         for path, module in self._by_path.items():
-            kinds_in[path.rpartition(".")[0]].add(module.kind)
+            siblings[path.rpartition(".")[0]][module.kind] += 1
         for path, module in self._by_path.items():
             parts = path.split(".")
-            folded = ["*" if part.isdecimal() else part for part in parts]
-            if len(kinds_in[path.rpartition(".")[0]]) > 1 and _is_basic(module):
-                folded[-1] = parts[-1]  # the steps of a Sequential are not layers
+            folded = []
+            for depth, part in enumerate(parts):
+                numbered = self._by_path.get(".".join(parts[: depth + 1]))
+                is_layer = part.isdecimal() and _is_layer(
+                    numbered, siblings[".".join(parts[:depth])]
+                )
+                folded.append("*" if is_layer else part)
             module.name = ".".join(folded)
-        _name_by_class(self._top)
+        _name_by_class([self._top, *self._by_instance.values()])
 
 
-def _is_basic(module: Module) -> bool:
-    return hasattr(nn, module.kind) and module.kind != "Sequential"
+def _is_layer(module: Module | None, siblings: Counter[str]) -> bool:
+    """Whether a numbered module is one of a stack, and not a step of a mixed `Sequential`."""
+    if module is None or len(siblings) == 1:
+        return True
+    is_basic = hasattr(nn, module.kind) and module.kind != "Sequential"
+    return siblings[module.kind] > 1 and not is_basic
 
 
-def _name_by_class(top: Module) -> None:
-    """Such a trace has no attribute names. Blocks of one class fold, and leaves are numbered."""
-    waiting = [top]
-    while waiting:
-        parent = waiting.pop()
-        totals = Counter(child.kind for child in parent.children)
+def _name_by_class(modules: list[Module]) -> None:
+    """Such a trace has no attribute names. Blocks built alike fold, and others get numbers.
+
+    `modules` has each parent before its children.
+    """
+    builds: dict[Module, int] = {}
+    for module in reversed(modules):
+        builds[module] = hash((module.kind, frozenset(builds[x] for x in module.children)))
+    for parent in modules:
+        of_class = Counter(child.kind for child in parent.children)
+        of_build = Counter(builds[child] for child in parent.children)
         seen: Counter[str] = Counter()
         for child in parent.children:
-            suffix = ".*" if child.children else f"_{seen[child.kind]}"
-            own = child.kind + suffix if totals[child.kind] > 1 else child.kind
+            own = child.kind
+            if child.children and of_build[builds[child]] > 1:
+                own += ".*"
+            elif of_class[child.kind] > 1:
+                own += f"_{seen[child.kind]}"
             child.name = f"{parent.name}.{own}" if parent.name else own
             seen[child.kind] += 1
-        waiting += parent.children

@@ -48,7 +48,7 @@ def profile(
     """Find where the time of `work` goes, and set each operator beside its floor.
 
     Args:
-        work: Any torch code, as a function of no arguments. It runs eight times, and more for a
+        work: Any torch code, as a function of no arguments. It runs nine times, and more for a
             graph. So a training step in it really trains.
         model: The module whose parts name the rows. By default, it is the first that `work` calls.
         hardware: The device whose ceilings give the floors. By default, it is the present one.
@@ -72,12 +72,13 @@ def profile(
     names = ModuleNames(model)
     with _as_in_a_capture() if graph else contextlib.nullcontext():
         work()
-        counted = list_operations(work, names, formulas or {})
+        before = list_operations(work, names, formulas or {})
         recording = record(work, device, names.names, shapes=True, runs=_PROFILED_RUNS)
+        after = list_operations(work, names, formulas or {})
     timeline = recording.timeline
     if not timeline.calls:
         raise ValueError("work ran no torch operator, so there is nothing to profile")
-    join_operations(timeline, counted.operations)
+    join_operations(timeline, (before, after))
     assign_subsystems(timeline.calls)
     if graph:
         _check_capturable(timeline)
@@ -102,7 +103,7 @@ def read_trace(file: File, *, hardware: str | DeviceSpec | None = None) -> TimeP
     path = Path(file).expanduser()
     spec = _named(hardware)
     with without_collection():
-        spans, device_name = read_events(path)
+        spans, device_name, unprofiled_us = read_events(path)
         timeline, _ = median_run(spans)
         if not timeline.calls or timeline.lost_its_kernels:
             raise ValueError(f"{path} has no kernels of the work that it shows. {HOW_TO_RECORD}")
@@ -115,7 +116,7 @@ def read_trace(file: File, *, hardware: str | DeviceSpec | None = None) -> TimeP
         elif timeline.has_graphs:
             cure = "record the work without its graph, or call `profile` with graph=True"
             warn(f"{path.name} replays a graph, whose kernels have no shapes or modules; {cure}")
-        return TimeProfile(timeline, spec or _traced_device(path, device_name))
+        return TimeProfile(timeline, spec or _traced_device(path, device_name), unprofiled_us)
 
 
 def _named(hardware: str | DeviceSpec | None) -> DeviceSpec | None:
@@ -142,10 +143,13 @@ def _check_capturable(eager: Timeline) -> None:
     """A failed capture can leave the GPU unusable, so what is bound to fail is not tried."""
     if not eager.on_gpu:
         raise Unsupported("graph=True needs work on a CUDA device, and this launched no kernel")
-    if calls := [wait.place.call for wait in eager.waits if wait.place.call]:
-        cause = (
-            f"it waits for the GPU at `{calls[0].operator}`, in {calls[0].module or 'no module'}"
+    if len(eager.waits) > 1:  # the last one is labkit's own
+        span, place = eager.waits[0]
+        where = place.call.operator if place.call else span.name
+        if place.module:
+            where += f" in {place.module.name}"
+        raise Unsupported(
+            f"this work cannot be captured in a graph: it waits for the GPU at {where}"
         )
-        raise Unsupported(f"this work cannot be captured in a graph: {cause}")
     if eager.has_graphs:
         raise Unsupported("this work replays a CUDA graph; for graph=True, give its eager form")

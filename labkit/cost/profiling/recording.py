@@ -9,6 +9,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -24,7 +25,7 @@ from ...kernels.graphs import capture
 from ...paths import public_value
 from ..counting.watching import THREADS, watching_unseen
 from .calls import Timeline, build_timeline, windows
-from .events import Span, parse_events, without_collection
+from .events import UNPROFILED, Span, parse_events, without_collection
 from .gaps import length_us
 from .marks import WHOLE, marking_modules
 
@@ -53,6 +54,8 @@ def checked_device(work: object, device: str | torch.device) -> torch.device:
     if not callable(work):
         kind = type(work).__name__
         raise TypeError(f"work is a {kind}; give a function, such as lambda: model(tokens)")
+    if torch.autograd._profiler_enabled():
+        raise Unsupported("torch's profiler is running already, and a second one would end it")
     found = resolve_device(str(device))
     if found.type not in ("cpu", "cuda"):
         raise Unsupported(f"the profiler does not see {found.type} kernels")
@@ -80,11 +83,12 @@ def record(
             work()
             synchronize(device)
 
-    with marking_modules(modules), chrome_trace(device, shapes, THREADS in unseen) as texts:
+    all_threads = device.type == "cpu" or THREADS in unseen  # a GPU's kernels are seen in any case
+    with marking_modules(modules), chrome_trace(device, shapes, all_threads) as texts:
         with record_function("labkit.start"):  # the first marks and launches are slow
             torch.zeros(1, device=device)
         wall_us = statistics.median(wall_time_us(whole, device) for _ in range(runs))
-    timeline, window = _median_run(texts[0])
+    timeline, window = _read_back(texts[0])
     if timeline.lost_its_kernels:
         raise Unsupported("the profiler saw no kernel on the GPU; is another profiler attached?")
     return Recording(timeline, window, texts[0], unprofiled_us, wall_us)
@@ -102,7 +106,7 @@ def record_replay(work: Work, device: torch.device) -> Recording:
             with record_function(WHOLE):
                 graph.replay()
         synchronize(device)
-    timeline, window = _median_run(texts[0])
+    timeline, window = _read_back(texts[0])
     if not timeline.on_gpu:
         raise Unsupported("the profiler saw no kernel in the graph's replay")
     return Recording(timeline, window, texts[0], unprofiled_us)
@@ -121,7 +125,12 @@ def save_trace(recording: Recording, path: Path) -> None:
     document = json.loads(recording.text, strict=False)
     gpus = [{"id": x["id"], "name": x["name"]} for x in document.get("deviceProperties", [])]
     events = public_value(document["traceEvents"])
-    content = {"checksum": SEAL, "deviceProperties": gpus, "traceEvents": events}
+    content: dict[str, Any] = {
+        "checksum": SEAL,
+        UNPROFILED: recording.unprofiled_us,
+        "deviceProperties": gpus,
+    }
+    content["traceEvents"] = events
     write_sealed(path, json.dumps(content))
 
 
@@ -134,7 +143,7 @@ def median_run(spans: Sequence[Span]) -> tuple[Timeline, Span | None]:
     return runs[len(runs) // 2]
 
 
-def _median_run(text: str) -> tuple[Timeline, Span]:
+def _read_back(text: str) -> tuple[Timeline, Span]:
     with without_collection():
         timeline, window = median_run(parse_events(text).spans)
     assert window is not None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -86,15 +87,22 @@ def replay(name: str, inputs: str | None, dtypes: Mapping[Shape, set[Any]]) -> O
         if name == SDPA:
             q, k, v = given["query"], given["key"], given["value"]
             out = q.new_empty(*q.shape[:-1], v.shape[-1])
-            return attention(q, k, v, given["attn_mask"], out, given["is_causal"])
+            return _anonymous(attention(q, k, v, given["attn_mask"], out, given["is_causal"]))
         by_keyword = {a.name for a in op._schema.arguments if a.kwarg_only}
         args = [value for key, value in given.items() if key not in by_keyword]
         kwargs = {key: value for key, value in given.items() if key in by_keyword}
         # An attention's backward pass is counted from its inputs, and need not run.
         out = None if "attention" in name and "backward" in name else op(*args, **kwargs)
-        return describe(op, args, kwargs, out)
+        return _anonymous(describe(op, args, kwargs, out))
     except Exception:  # each operator has its own way to refuse arguments, or the meta device
         return None
+
+
+def _anonymous(operation: Operation) -> Operation:
+    """A trace does not say which tensors are the same."""
+    inputs = tuple(replace(x, storage=None) for x in operation.inputs)
+    outputs = tuple(replace(x, storage=None) for x in operation.outputs)
+    return replace(operation, inputs=inputs, outputs=outputs)
 
 
 def _suits(argument: Argument, wanted: Any) -> bool:
@@ -124,7 +132,8 @@ def _rebuilt(wanted: Any, argument: Argument, dtypes: Mapping[Shape, set[Any]]) 
         return None
     if argument.value:
         return _literal(argument.value)
-    if argument.kind == "Scalar" and str(wanted.type) in ("number", "float"):
+    sets_a_size = wanted.name in ("start", "end", "step")
+    if argument.kind == "Scalar" and str(wanted.type) in ("number", "float") and not sets_a_size:
         return 1  # older traces have no values, and a factor changes no count
     if argument.kind:
         raise ValueError(f"{wanted.name} was not recorded")

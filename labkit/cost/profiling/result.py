@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -17,7 +16,7 @@ from .display import as_html, as_text
 from .events import Span
 from .figures import operator_roofline, operator_times
 from .findings import Finding, duration, find
-from .floors import Floor, call_floor, main_peak_tflops
+from .floors import call_floor, main_peak_tflops
 from .gaps import gaps, union_us
 from .joining import input_shapes
 
@@ -43,7 +42,7 @@ class TimeProfile:
         copy_us: The part of `idle_us` in which only a memcpy or a memset ran.
         profiler_us: With `graph=True`, what the profiler added to the gaps, by its measured cost
             for each kernel of another graph. It is not in `idle_us`. Otherwise it is 0.
-        unprofiled_us: The time of the same work without the profiler. A trace has none.
+        unprofiled_us: The time of the same work without the profiler. Only labkit's traces have it.
         attributed_share: The share of the operators' time that lands on a module.
         hardware: The `DeviceSpec` that gave the floors, or None.
         peak_tflops: Its peak in the precision that most of the FLOPs have, or None.
@@ -75,11 +74,11 @@ class TimeProfile:
         self.hardware = hardware
         self.peak_tflops = main_peak_tflops(timeline.calls, hardware)
         self.on_gpu = timeline.on_gpu
-        self._find = functools.cache(functools.partial(find, timeline, hardware, unprofiled_us))
+        self._findings = find(timeline, hardware, unprofiled_us)
 
     def findings(self, most: int = 5) -> list[Finding]:
         """Return the `most` things that are most worth doing, with the largest saving first."""
-        return self._find()[:most]
+        return self._findings[:most]
 
     def __repr__(self) -> str:
         return as_text(_summary(self), self.findings(), self.operators)
@@ -149,15 +148,16 @@ def _sums(calls: Sequence[Call], spec: DeviceSpec | None) -> dict[str, Any]:
     floors = [floor for call in calls if (floor := call_floor(call, spec))]
     if spec is None or len(floors) < len(calls):
         return row
-    floor = Floor(sum(x.us for x in floors), max(floors, key=lambda x: x.us).limit)
-    row |= {"floor_us": floor.us, "limit": floor.limit, "excess_us": time_us - floor.us}
-    if time_us < _UNDER_THE_FLOOR * floor.us:
-        row["note"] = _why_faster(floor, row["bytes"] / len(calls), spec)
+    floor_us = sum(floor.us for floor in floors)
+    limit = max(floors, key=lambda floor: floor.us).limit
+    row |= {"floor_us": floor_us, "limit": limit, "excess_us": time_us - floor_us}
+    if time_us < _UNDER_THE_FLOOR * floor_us:
+        row["note"] = _why_faster(limit, row["bytes"] / len(calls), spec)
     return row
 
 
-def _why_faster(floor: Floor, bytes_a_call: float, spec: DeviceSpec) -> str:
-    if floor.limit == "compute":
+def _why_faster(limit: str | None, bytes_a_call: float, spec: DeviceSpec) -> str:
+    if limit == "compute":
         return "faster than the rated peak: check `hardware`, or a mask spared some of the work"
     if spec.l2_mib and bytes_a_call <= spec.l2_mib * 2**20:
         return "its data fits L2, which is faster than DRAM"

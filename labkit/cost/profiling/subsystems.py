@@ -11,15 +11,23 @@ from .calls import Call, short_name
 
 SUBSYSTEMS = ("attention", "linear", "norm", "cache", "other", "idle")
 COMMUNICATION = "communication"
-_BY_NAME = {  # tried in order, on an operator's name and then on its kernels'
-    COMMUNICATION: r"nccl|rccl|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|cross_device",
-    "attention": r"attention|attend|(?<!cache_)flash|fmha|sdpa|^combine_kernel",
-    "linear": r"(?<!fb)gemm|gemv|nvjet|cublas|cutlass|splitk|matmul|(?<!bi)(?<!tri)linear|^Cijk_"
-    r"|(^|_)(add|b|badd)?b?m[mv](_|$)|^(einsum|tensordot|conv(olution|\dd|_transpose)|lstm|gru)",
-    "norm": r"(rms|layer|add|batch|group)_?norm",
-    "cache": r"store_kv|append_kernel|cache",
+# Patterns for an operator's name and then for its kernels'. They are tried in order, in any case.
+_BY_NAME = {
+    COMMUNICATION: ["[nr]ccl", "all_?(reduce|gather|to_?all)", "reduce_?scatter", "cross_device"],
+    "attention": ["attention", "attend", "fmha", "sdpa", "(?<!cache_)flash", "^combine_kernel"],
+    "linear": [
+        "(?<!fb)gem[mv]",  # fbgemm is a library of embeddings
+        "nvjet|cublas|cutlass|splitk|^Cijk_",  # the matmul kernels of NVIDIA and AMD
+        "(^|_)(add|b|badd)?b?m[mv](_|$)",  # mm, addmm, bmm, mv, _grouped_mm
+        "matmul|einsum|tensordot",
+        "(?<!bi)(?<!tri)linear",  # and not an interpolation
+        r"^conv(olution|\dd|_transpose)",
+        "^(lstm|gru)",
+    ],
+    "norm": ["(rms|layer|add|batch|group)_?norm"],
+    "cache": ["store_kv", "append_kernel", "cache"],
 }
-_BATCHED_PRODUCTS = ("matmul", "bmm", "baddbmm", "einsum")
+_ROTATES_OR_STORES = ("cat", "neg", "flip", "stack", "index_copy_", "index_put_")
 _SOFTMAXES = ("softmax", "_softmax", "_safe_softmax")
 _RESHAPES = ("reshape", "contiguous")
 
@@ -27,6 +35,7 @@ _RESHAPES = ("reshape", "contiguous")
 def assign_subsystems(calls: Sequence[Call]) -> None:
     """Go by the innermost mark that names one, then by the operator, then by the module."""
     written_out = {call for stretch in written_out_attention(calls) for call in stretch}
+    caching = {call.place.module for call in calls if call.operator in _ROTATES_OR_STORES}
     for call in calls:
         marked = [mark for mark in call.place.marks if mark in SUBSYSTEMS]
         forward = call.place.forward
@@ -39,7 +48,7 @@ def assign_subsystems(calls: Sequence[Call]) -> None:
         elif forward and forward.subsystem in ("attention", "norm"):
             call.subsystem = forward.subsystem
         else:
-            call.subsystem = _by_names(call) or _by_module(call)
+            call.subsystem = _by_names(call) or _by_module(call, call.place.module in caching)
 
 
 def written_out_attention(calls: Sequence[Call]) -> list[Sequence[Call]]:
@@ -47,11 +56,16 @@ def written_out_attention(calls: Sequence[Call]) -> list[Sequence[Call]]:
     products = [at for at, call in enumerate(calls) if _named(call.operator) == "linear"]
     found = []
     for first, last in itertools.pairwise(products):
-        if calls[first].operator in _BATCHED_PRODUCTS and calls[last].operator in _BATCHED_PRODUCTS:
-            stretch = calls[first : last + 1]
-            if any(call.operator in _SOFTMAXES for call in stretch):
-                found.append(stretch)
+        stretch = calls[first : last + 1]
+        has_softmax = any(call.operator in _SOFTMAXES for call in stretch)
+        if has_softmax and _is_batched(calls[first]) and _is_batched(calls[last]):
+            found.append(stretch)
     return found
+
+
+def _is_batched(product: Call) -> bool:
+    """A product with one matrix of weights, such as a router's, comes to an `mm`."""
+    return product.ran("bmm") or product.ran("baddbmm")
 
 
 def _by_names(call: Call) -> str | None:
@@ -62,12 +76,12 @@ def _by_names(call: Call) -> str | None:
     return next(filter(None, map(_named, names)), None)
 
 
-def _by_module(call: Call) -> str:
+def _by_module(call: Call, has_cache: bool) -> str:
     kind = call.place.module.kind if call.place.module else ""
     if "Norm" in kind:
         return "norm"
     if kind.endswith("Attention"):  # as in the decoder's own kernel, rotary goes with the store
-        return "attention" if call.operator in _RESHAPES else "cache"
+        return "cache" if has_cache and call.operator not in _RESHAPES else "attention"
     forward = call.place.forward
     return forward.subsystem if forward else "other"  # such as the gradient of a bias
 
@@ -75,4 +89,7 @@ def _by_module(call: Call) -> str:
 @functools.lru_cache(maxsize=2**14)
 def _named(name: str) -> str | None:
     name = short_name(name)
-    return next((key for key, words in _BY_NAME.items() if re.search(words, name, re.I)), None)
+    for subsystem, patterns in _BY_NAME.items():
+        if re.search("|".join(patterns), name, re.IGNORECASE):
+            return subsystem
+    return None

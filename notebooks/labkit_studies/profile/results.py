@@ -26,6 +26,7 @@ ACTIONS = {
     "fuse": "fuse pointwise operators",
     "graph": "capture a graph",
     "wait": "remove a wait",
+    "stall": "overlap the host's other work",
     "shape": "pad a matmul",
     "precision": "use the tensor cores",
     "attention": "fuse attention",

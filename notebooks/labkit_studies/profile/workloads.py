@@ -60,6 +60,8 @@ def prepare(case: Case, dtype: torch.dtype, device: torch.device, seed: int) -> 
         forward = _decode_step(model, inputs) if case.phase == "decode" else lambda: model(**inputs)
 
     run = _training_step(model, forward) if case.phase == "train" else _inference(forward)
+    with bench.unsupported_on_error(device):  # as for a model that needs text and images
+        run()
     how = " in a CUDA graph" if case.graph else ""
     weights = "its own weights" if is_pretrained else "random weights"
     size = " × ".join(f"{n:,}" for n in shape)

@@ -7,9 +7,10 @@ from dataclasses import replace
 from ....hardware import DeviceSpec
 from ..calls import Timeline
 from ..gaps import length_us, union_us
+from .chains import pointwise_chains
 from .finding import Finding, duration
 from .fusion import fuse_attention, fuse_chains, fuse_optimizer, unfused_attention
-from .idle import capture_a_graph, overlap_communication, remove_waits
+from .idle import keep_the_gpu_fed, overlap_communication
 from .kernels import slow_kernels
 
 __all__ = ["Finding", "duration", "find"]
@@ -24,12 +25,17 @@ def find(timeline: Timeline, spec: DeviceSpec | None, unprofiled_us: float | Non
     total_us = unprofiled_us or length_us(timeline)
     attention = unfused_attention(calls)
     in_attention = {call for stretch in attention for call in stretch}
-    others = [call for call in calls if call not in in_attention]
-    found = [*fuse_chains(others), *fuse_attention(attention, spec), *fuse_optimizer(calls)]
+    chains = list(pointwise_chains(call for call in calls if call not in in_attention))
+    found = [*fuse_chains(chains), *fuse_attention(attention, spec), *fuse_optimizer(calls)]
+    if timeline.on_gpu:
+        explained = in_attention.union(*chains)
+        found += slow_kernels([call for call in calls if call not in explained], spec)
+        found += overlap_communication(calls)
+    if working_us > total_us:  # on a CPU, the profiler's cost lies within the operators' times
+        found = [replace(x, saving_us=x.saving_us * total_us / working_us) for x in found]
     if timeline.on_gpu:
         spare_us = None if unprofiled_us is None else max(0, unprofiled_us - working_us)
-        found += [*capture_a_graph(timeline, spare_us), *remove_waits(timeline, spare_us)]
-        found += [*overlap_communication(calls), *slow_kernels(others, spec)]
+        found += keep_the_gpu_fed(timeline, spare_us)
 
     worthwhile = []
     for finding in sorted(found, key=lambda finding: -finding.saving_us):

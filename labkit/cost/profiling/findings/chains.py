@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
@@ -42,23 +43,52 @@ def is_fusable(call: Call) -> bool:
 
 
 def fused_bytes(operations: Sequence[Operation]) -> int:
-    """Estimate the traffic of one kernel: what the chain reads from outside, and what it leaves.
+    """Estimate the traffic of one kernel: what the chain reads from outside, and what it leaves."""
+    if all(x.storage is not None for operation in operations for x in operation.inputs):
+        return _by_identity(operations)
+    return _by_size(operations)
 
-    A trace does not tell one tensor from another, so those of one size and dtype count as one.
-    """
+
+def _by_identity(operations: Sequence[Operation]) -> int:
+    """A result that the chain itself reads is taken to be needed nowhere else."""
     read: dict[object, int] = {}
-    unread: dict[object, int] = {}
-    made = set()
+    written: dict[int | None, int] = {}
+    inputs, results = set(), set()  # the storages that came from outside, and those made here
     for operation in operations:
-        for operand in operation.inputs:
-            if _size(operand) in made:
-                unread.pop(_size(operand), None)
+        for x in operation.inputs:
+            if x.storage in results:
+                written.pop(x.storage, None)
             else:
-                read[_size(operand)] = operand.bytes
-        for operand in operation.outputs:
-            made.add(_size(operand))
-            unread[_size(operand)] = operand.bytes
-    return sum(read.values()) + sum(unread.values())
+                inputs.add(x.storage)
+                read[x.storage, x.offset] = max(x.bytes, read.get((x.storage, x.offset), 0))
+        for x in operation.outputs:
+            written[x.storage] = x.bytes
+            if x.storage not in inputs or not operation.operator.endswith("_"):
+                results.add(x.storage)
+    return sum(read.values()) + sum(written.values())
+
+
+def _by_size(operations: Sequence[Operation]) -> int:
+    """A trace does not tell tensors apart. So each result feeds the next input of its size, once.
+
+    An operator that repeats is taken for a loop over tensors, and one in place for an update.
+    """
+    total = 0
+    unread: Counter[object] = Counter()
+    for previous, operation in itertools.pairwise([None, *operations]):
+        assert operation is not None
+        is_fed = False
+        for x in operation.inputs:
+            if unread[_size(x)] and operation != previous:
+                unread[_size(x)] -= 1
+                total -= x.bytes  # it was never written
+                is_fed = True
+            else:
+                total += x.bytes
+        total += sum(x.bytes for x in operation.outputs)
+        if is_fed or not operation.operator.endswith("_"):
+            unread.update(map(_size, operation.outputs))
+    return total
 
 
 def _size(operand: Operand) -> tuple[int, torch.dtype]:

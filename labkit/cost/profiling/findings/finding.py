@@ -18,7 +18,7 @@ class Finding:
     """One thing to do. It prints as its `text`.
 
     Attributes:
-        kind: `fuse`, `graph`, `wait`, `shape`, `precision`, `attention`, `optimizer`,
+        kind: `fuse`, `graph`, `wait`, `stall`, `shape`, `precision`, `attention`, `optimizer`,
             `communication` or `kernel`.
         saving_us: The time that it could save, if it alone were done.
         text: What to do and why, in sentences.

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from ....hardware import DeviceSpec
 from ...counting import Operation
 from ..calls import Call
-from ..events import Span
 from ..floors import (
     ATTENTION_REACHES,
     SHORTEST_KERNEL_US,
     floor_of,
 )
 from ..subsystems import written_out_attention
-from .chains import fused_bytes, is_fusable, pointwise_chains
+from .chains import fused_bytes, is_fusable
 from .finding import (
     Finding,
     bytes_of,
@@ -31,22 +30,22 @@ from .finding import (
 _FUSED_ADAM_PASSES = 7  # it reads four tensors for each parameter, and writes three
 
 
-def fuse_chains(calls: Sequence[Call]) -> Iterator[Finding]:
+def fuse_chains(every_chain: Iterable[list[Call]]) -> Iterator[Finding]:
     """A fused chain moves fewer bytes at the same rate, but takes no less than a kernel of it.
 
     Chains go by the class of their module, since one change to its code fuses them all.
     """
     by_class = defaultdict(list)
-    for chain in pointwise_chains(calls):
+    for chain in every_chain:
         module = chain[0].place.module
         if chain[0].place.phase != "optimizer":
             by_class[module.kind if module else None].append(chain)
     for kind, chains in by_class.items():
         savings = {tuple(chain): time_of(chain) - _fused_us(chain) for chain in chains}
-        by_steps: Counter[tuple[str, ...]] = Counter()
+        by_steps: dict[tuple[str, ...], float] = defaultdict(float)
         for chain in chains:
             by_steps[tuple(call.operator for call in chain)] += savings[tuple(chain)]
-        steps = by_steps.most_common(1)[0][0]
+        steps = max(by_steps, key=lambda steps: by_steps[steps])
         listed = ", ".join(steps[:8]) + (f" and {len(steps) - 8} more" if len(steps) > 8 else "")
         modules = ranked_modules((chain[0].module, saving) for chain, saving in savings.items())
         every = [call for chain in chains for call in chain]
@@ -75,27 +74,22 @@ def fuse_optimizer(calls: Sequence[Call]) -> Iterator[Finding]:
     if len(passes) > 2:
         share = _FUSED_ADAM_PASSES * min(passes) / bytes_of(operations_of(step))
         text = (
-            f"Fuse the optimizer's step, as with fused=True. It takes {duration(time_of(step))}, "
+            f"Fuse the optimizer's step, by fused=True if it has that, or else by torch.compile. "
+            f"It takes {duration(time_of(step))}, "
             f"in {len(passes)} operators that each go over all the parameters."
         )
         yield Finding("optimizer", (1 - share) * time_of(step), text)
 
 
-def unfused_attention(calls: Sequence[Call]) -> list[Sequence[Call]]:
+def unfused_attention(calls: Sequence[Call]) -> list[list[Call]]:
     """Return each attention that stores its scores: SDPA's math kernel, or plain operators."""
-    by_math = [[call] for call in calls if call.span and _used_math_kernel(call.span)]
+    by_math = [[call] for call in calls if call.used_math_attention and not call.place.forward]
     stretches = [list(stretch) for stretch in (*by_math, *written_out_attention(calls))]
     stretch_of = {call: stretch for stretch in stretches for call in stretch}
     for call in calls:
         if call.place.forward in stretch_of:
             stretch_of[call.place.forward].append(call)
-    return list(stretches)
-
-
-def _used_math_kernel(span: Span) -> bool:
-    if "scaled_dot_product" not in span.name:
-        return False
-    return span.name.endswith("_math") or any(map(_used_math_kernel, span.children or ()))
+    return stretches
 
 
 def fuse_attention(
@@ -105,7 +99,7 @@ def fuse_attention(
     for stretch in stretches:
         products = [operation for operation in operations_of(stretch) if operation.flops]
         # A fused kernel reads and writes all that the products do, but the scores.
-        fused = [replace(x, bytes=_without_scores(x)) for x in products]
+        fused = [replace(x, bytes=_without_scores(x, products[0])) for x in products]
         if products and (floor := floor_of(fused, spec, tf32=True)):
             after_us = max(floor.us / ATTENTION_REACHES, SHORTEST_KERNEL_US)
             is_sdpa = "scaled_dot_product" in stretch[0].operator
@@ -115,7 +109,7 @@ def fuse_attention(
         time = duration(sum(time_of(stretch) for stretch, _ in own))
         if is_sdpa:
             cause = "fell back to SDPA's math kernel"
-            cure = "Give it a dtype, a head size and a mask that a fused kernel takes"
+            cure = "Give it a dtype, a head size, a mask and a dropout that a fused kernel takes"
         else:
             cause = "is written out in plain operators"
             cure = "Call scaled_dot_product_attention"
@@ -123,8 +117,8 @@ def fuse_attention(
         yield Finding("attention", sum(saving for _, saving in own), f"{text} {cure}.", modules)
 
 
-def _without_scores(product: Operation) -> float | None:
-    if product.operator == "attention":
+def _without_scores(product: Operation, first: Operation) -> float | None:
+    """`first` is the product that gives the scores."""
+    if product.operator.startswith("attention"):
         return product.bytes
-    sizes = sorted(operand.bytes for operand in (*product.inputs, *product.outputs))
-    return sum(sizes[:2])
+    return max(0, (product.bytes or 0) - first.outputs[0].bytes)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from ..calls import Call, Timeline
-from ..gaps import cost_of_waits, starved_gaps, union_us
+from ..calls import Call, Timeline, Wait
+from ..gaps import Gap, cost_of_waits, starved_gaps, union_us
 from ..subsystems import COMMUNICATION
 from .finding import (
     Finding,
@@ -17,46 +17,71 @@ from .finding import (
     where,
 )
 
+_LONGEST_LAUNCH_US = 1000  # a longer gap is not the cost of launching a kernel
 
-def capture_a_graph(timeline: Timeline, spare_us: float | None) -> Iterator[Finding]:
-    """`spare_us` is the idle time without the profiler, which itself slows the host."""
+
+def keep_the_gpu_fed(timeline: Timeline, spare_us: float | None) -> Iterator[Finding]:
+    """Divide the gaps in which the GPU waited for the host among their three causes.
+
+    `spare_us` is the idle time without the profiler, which itself slows the host.
+    """
     starved = starved_gaps(timeline)
-    launches = [timeline.launches[gap.before.correlation] for gap in starved]
-    pairs = zip(starved, launches, strict=True)
-    idle_us = sum(gap.length for gap, launch in pairs if "GraphLaunch" not in launch.name)
-    if spare_us is not None:
-        idle_us = min(idle_us, spare_us)
-    idle_us -= sum(cost for _, cost in cost_of_waits(timeline))  # those are findings of their own
+    traced_us = sum(gap.length for gap in starved)
+    if not traced_us:
+        return
+    scale = 1 if spare_us is None else min(1, spare_us / traced_us)
+    waits = [(wait, cost) for wait, cost in cost_of_waits(timeline, starved) if cost]
+    yield from _remove_waits(waits, scale)
+    scale *= 1 - sum(cost for _, cost in waits) / traced_us
+
+    stalls = [gap for gap in starved if gap.length > _LONGEST_LAUNCH_US]
+    if stalls:
+        yield _end_stalls(timeline, stalls, scale)
+    short = (gap for gap in starved if gap.length <= _LONGEST_LAUNCH_US)
+    eager = (x for x in short if "GraphLaunch" not in timeline.launches[x.before.correlation].name)
+    yield _capture_a_graph(timeline, scale * sum(gap.length for gap in eager), spare_us is None)
+
+
+def _capture_a_graph(timeline: Timeline, idle_us: float, has_overhead: bool) -> Finding:
     kernels = sum(len(call.work) for call in timeline.calls)
     text = (
         f"The host sets the pace, so capture the work in a CUDA graph. The GPU waits "
         f"{duration(idle_us)} for the launches of its {kernels:,} kernels."
     )
-    if spare_us is None:
+    if has_overhead:
         text += " Some of that is the profiler's own cost."
     if any(wait.place.call for wait in timeline.waits):
         text += " A capture also needs the host's waits for the GPU to go."
-    yield Finding("graph", idle_us, text)
+    return Finding("graph", idle_us, text)
 
 
-def remove_waits(timeline: Timeline, spare_us: float | None) -> Iterator[Finding]:
+def _end_stalls(timeline: Timeline, stalls: Sequence[Gap], scale: float) -> Finding:
+    longest = max(stalls, key=lambda gap: gap.length)
+    middle = longest.start + longest.length / 2
+    around = [mark for mark in timeline.marks if mark.start <= middle <= mark.end]
+    inside = f", in {min(around, key=lambda mark: mark.length).name}" if around else ""
+    idle_us = scale * sum(gap.length for gap in stalls)
+    text = (
+        f"The host does other work while the GPU has none, so overlap that work or shorten it. "
+        f"That makes {some(len(stalls), 'gap')} of over a millisecond. "
+        f"The longest takes {duration(longest.length)}{inside}."
+    )
+    return Finding("stall", idle_us, text)
+
+
+def _remove_waits(waits: Sequence[tuple[Wait, float]], scale: float) -> Iterator[Finding]:
     costs = defaultdict(list)
-    for wait, idle_us in cost_of_waits(timeline):
-        if idle_us:
-            costs[wait.place.call.operator if wait.place.call else wait.span.name].append(
-                (wait.place.module.name if wait.place.module else None, idle_us)
-            )
+    for (span, place), idle_us in waits:
+        cause = place.call.operator if place.call else span.name
+        costs[cause].append((place.module.name if place.module else None, idle_us))
     for cause, own in costs.items():
-        idle_us = sum(cost for _, cost in own)
         modules = ranked_modules(own)
         text = (
-            f"The host waits for the GPU at {cause} {where(modules)}, "
-            f"{some(len(own), 'time')}. The GPU then stands idle until the host has caught up. "
+            f"The host waits for the GPU at {cause} {where(modules)}, {some(len(own), 'time')}. "
+            "The GPU then stands idle until the host has caught up. "
             "Keep the value on the GPU, or read it later."
         )
-        yield Finding(
-            "wait", idle_us if spare_us is None else min(idle_us, spare_us), text, modules
-        )
+        yield Finding("wait", scale * sum(cost for _, cost in own), text, modules)
 
 
 def overlap_communication(calls: Sequence[Call]) -> Iterator[Finding]:

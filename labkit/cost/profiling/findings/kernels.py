@@ -18,7 +18,6 @@ from ..floors import (
     lacks_tensor_cores,
     product_dtype,
 )
-from .chains import pointwise_chains
 from .finding import (
     Finding,
     duration,
@@ -33,10 +32,9 @@ _ALIGNMENT = 16  # bytes, of each row of a matrix, for the tensor cores' fast lo
 
 def slow_kernels(calls: Sequence[Call], spec: DeviceSpec | None) -> Iterator[Finding]:
     """Single operators that are far from their floors, each with its cause where that shows."""
-    chained = {call for chain in pointwise_chains(calls) for call in chain}
     slow = defaultdict(list)
     for call in calls:
-        floor = None if call in chained else call_floor(call, spec)
+        floor = call_floor(call, spec)
         if floor is None or not call.operations:
             continue
         kind, advice = _diagnosis(call)
