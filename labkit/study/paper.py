@@ -15,6 +15,7 @@ from pathlib import Path
 
 from ..errors import Refused
 from ..paths import short_temporary_folder
+from ..report.latex import relabelled
 from ..report.numbers import macro_name, render_macros
 from ..report.paper_style import PaperStyle
 from ..report.specimen import render_specimen
@@ -61,7 +62,8 @@ def write_paper(
             print(f"labkit: {run} {defect}", file=sys.stderr)
             remarks += f"% The run of {name} {defect}.\n"
     drawn = _draw_all(notebooks)
-    return _write(out, {name: drawn[run] for run, name in names.items()}, remarks, overwrite)
+    by_name = {name: relabelled(drawn[run], name) for run, name in names.items()}
+    return _write(out, by_name, remarks, overwrite)
 
 
 def _folder_names(runs: Collection[Path]) -> dict[Path, str]:

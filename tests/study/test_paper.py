@@ -167,3 +167,18 @@ def test_a_paper_is_drawn_under_a_long_tmpdir(tmp_path, drawing):
     (long := tmp_path / ("t" * 105)).mkdir()
     done = python("-m", "labkit", *drawing, env={"TMPDIR": str(long)})
     assert done.returncode == 0, done.stderr
+
+
+def test_two_runs_of_one_study_have_labels_of_their_own(tmp_path):
+    code = (
+        "import pandas as pd\nfrom labkit.study import Study\n"
+        "study = Study('toy', globals(), suites=['main'], parameters={})\n"
+        "study.save_table('t', pd.DataFrame({'a': [1]}), 'One.')"
+    )
+    notebook = write_notebook(tmp_path / "toy.ipynb", "out = recorded = None", code)
+    for device in ("a", "b"):
+        write(tmp_path / "runs" / device / "toy")
+    out = tmp_path / "out"
+    assert main(["paper", str(tmp_path / "runs"), f"--notebook={notebook}", f"--out={out}"]) == 0
+    for run in ("a_toy", "b_toy"):
+        assert f"\\label{{tab:{run}:t}}" in (out / run / "t.tex").read_text()
