@@ -25,7 +25,7 @@ def join_operations(timeline: Timeline, counts: tuple[Count, Count] | None = Non
     parts = {call: list(_parts(call)) for call in timeline.calls}
     every_part = [(call, part) for call, own in parts.items() for part in own]
     paired = _pair(every_part, *counts) if counts else {}
-    dtypes = _dtypes_by_shape({part.inputs for _, part in every_part})
+    dtypes = _dtypes_by_shape(call.span for call in timeline.calls if call.span)
     replayed = functools.cache(functools.partial(replay, dtypes=dtypes))
     for call, own in parts.items():
         found = [paired.get(part) or replayed(part.name, part.inputs) for part in own]
@@ -132,7 +132,8 @@ def _calls_itself(span: Span) -> bool:
     return any(child.name == span.name for child in span.children or ())
 
 
-def _dtypes_by_shape(signatures: Iterable[str | None]) -> dict[Shape, set[Any]]:
+def _dtypes_by_shape(spans: Iterable[Span]) -> dict[Shape, set[Any]]:
+    signatures = {x.inputs for span in spans for x in (span, *span.descendants())}
     found = defaultdict(set)
     for inputs in signatures:
         for argument in arguments(inputs):
