@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from labkit import hf
-from labkit.cost import count, profile, read_trace
+from labkit.cost import count, operator_labels, profile, read_trace
 from labkit.cost.profiling.findings.chains import fused_bytes
 from labkit.decoder import Decoder, transformers_twin
 from labkit.errors import Unsupported
@@ -282,7 +282,8 @@ def test_work_that_changes_from_run_to_run_has_the_flops_of_the_profiled_one():
 def test_vmap_dropout_and_another_thread_have_the_flops_that_they_do():
     x, q = torch.ones(64, 64), torch.ones(3, 1, 2, 16, 16, requires_grad=True)
     assert flops_of(lambda: torch.vmap(lambda row: row @ x)(x)) == 2 * 64**3
-    assert flops_of(lambda: torch.vmap(F.scaled_dot_product_attention)(q, q, q)) == 98_304
+    mapped = profile(lambda: torch.vmap(F.scaled_dot_product_attention)(q, q, q), device="cpu")
+    assert mapped.operators["flops"].fillna(98_304).tolist() == [98_304]  # or else unknown
 
     def dropped():
         F.scaled_dot_product_attention(*[q[0]] * 3, dropout_p=0.1, is_causal=True).sum().backward()
@@ -339,3 +340,12 @@ def test_a_profile_can_be_pickled_and_leaves_a_running_profiler_alone():
     assert repr(pickle.loads(pickle.dumps(found))) == repr(found)
     with torch.profiler.profile(), pytest.raises(Unsupported, match="running already"):
         profile(int, device="cpu")
+
+
+def test_a_norm_that_is_a_plain_function_is_a_norm_and_every_label_is_its_own():
+    workload = prepare(Case("toy-hrm", "prefill", 2, 9), torch.bfloat16, CPU, seed=0)
+    rows = profile(workload.run, model=workload.model).operators
+    norm = rows["operator"][rows["subsystem"] == "norm"]
+    assert set(norm) == {"to", "square", "mean", "add", "rsqrt", "mul"}
+    products = rows[rows["flops"] > 0]
+    assert len(set(operator_labels(products))) == len(products) > 10

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import pandas as pd
@@ -15,6 +16,7 @@ from .subsystems import COMMUNICATION, SUBSYSTEMS
 
 _SERIES = (*SUBSYSTEMS[:-1], COMMUNICATION)
 _WORDS = {"cache": "rotary and cache"}
+_OPERATOR_WORDS = {"to": "cast", "mm": "matmul", "cat": "concatenate", "mul": "multiply"}
 _LARGEST_MARKER = 70  # in square points
 _SMALLEST_MARKER = 4
 _LONGEST_NAME = 26
@@ -72,7 +74,7 @@ def _draw_bandwidths(axes: Axes, rows: pd.DataFrame, gb_s: float) -> None:
     axes.axhline(gb_s, color="black")
     axes.set(xscale="log", xlabel="traffic of a call", ylabel="bandwidth (GB/s)")
     axes.set_title("Operators without FLOPs")
-    axes.set_ylim(0, 1.1 * max([gb_s, *y]))
+    axes.set(yscale="log", ylim=(min([gb_s / 10, *y]) / 2, 2 * max([gb_s, *y])))
     axes.set_xlim(min([1e3, *x]) / 3, max([1e6, *x]) * 3)
     axes.xaxis.set_major_locator(LogLocator(base=1000))
     axes.xaxis.set_major_formatter(EngFormatter("B"))
@@ -125,21 +127,46 @@ def subsystem_style(subsystem: str) -> report.Style:
 def operator_labels(operators: pd.DataFrame) -> list[str]:
     """Name each row of `operators` in brief, by the end of its module's name and its operator.
 
-    A row that another would share its name with gets its first shape too.
+    Rows that would share a name also get the part in which their modules or their shapes differ.
     """
-    labels = []
-    for row in operators.itertuples():
-        parts = [] if pd.isna(row.module) else row.module.split(".")[-2:]
-        module = ".".join(parts).removeprefix("*.")
-        operator = "SDPA" if "scaled_dot_product" in row.operator else row.operator.strip("_")
-        label = f"{_cut(module)}: {_cut(operator)}" if module else _cut(operator)
-        labels.append(label if row.phase == "forward" else f"{label} ({row.phase})")
+    rows = list(operators.itertuples())
+    labels = list(map(_label, rows))
     told_apart = []
-    for label, shapes in zip(labels, operators["shapes"], strict=True):
-        is_shared = labels.count(label) > 1 and pd.notna(shapes)
-        first_shape = shapes.removeprefix("[0] ").partition("]")[0] + "]" if is_shared else ""
-        told_apart.append(f"{label} {_cut(first_shape)}".strip())
+    for row, label in zip(rows, labels, strict=True):
+        twins = [other for other, name in zip(rows, labels, strict=True) if name == label]
+        part = _own_part(_path(row), [_path(twin) for twin in twins])
+        in_one_module = [twin for twin in twins if _path(twin) == _path(row)]
+        shape = _own_part(_shapes(row), [_shapes(twin) for twin in in_one_module])
+        told_apart.append(" ".join(filter(None, [_cut(part), label, _cut(shape)])))
     return told_apart
+
+
+def _label(row: Any) -> str:
+    parts = [part for part in _path(row) if part != "*"]
+    module = ".".join(parts[-2:]).removeprefix("layers.")
+    if len(module) > _LONGEST_NAME:
+        module = parts[-1]
+    operator = _OPERATOR_WORDS.get(row.operator, row.operator.strip("_"))
+    if "scaled_dot_product" in operator:
+        operator = "SDPA"
+    label = f"{_cut(module)}: {_cut(operator)}" if module else _cut(operator)
+    return label if row.phase == "forward" else f"{label} ({row.phase})"
+
+
+def _path(row: Any) -> list[str]:
+    return [] if pd.isna(row.module) else row.module.split(".")
+
+
+def _shapes(row: Any) -> list[str]:
+    return [] if pd.isna(row.shapes) else re.findall(r"\[.*?\]", row.shapes)
+
+
+def _own_part(own: list[str], everyones: list[list[str]]) -> str:
+    """Return the part of `own` at the first place where the lists are not all the same."""
+    for at, part in enumerate(own):
+        if any(other[at : at + 1] != [part] for other in everyones):
+            return part
+    return ""
 
 
 def _cut(name: str) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from .calls import Call, short_name
 
@@ -27,6 +27,7 @@ _BY_NAME = {
     "norm": ["(rms|layer|add|batch|group)_?norm"],
     "cache": ["store_kv", "append_kernel", "cache"],
 }
+_RMS_NORMS = [[square, "mean", "add", "rsqrt", "mul"] for square in ("pow", "square")]
 _ROTATES_OR_STORES = ("cat", "neg", "flip", "stack", "index_copy_", "index_put_")
 _SOFTMAXES = ("softmax", "_softmax", "_safe_softmax")
 _RESHAPES = ("reshape", "contiguous")
@@ -35,6 +36,7 @@ _RESHAPES = ("reshape", "contiguous")
 def assign_subsystems(calls: Sequence[Call]) -> None:
     """Go by the innermost mark that names one, then by the operator, then by the module."""
     written_out = {call for stretch in written_out_attention(calls) for call in stretch}
+    norms = set(_written_out_norms(calls))
     caching = {call.place.module for call in calls if call.operator in _ROTATES_OR_STORES}
     for call in calls:
         marked = [mark for mark in call.place.marks if mark in SUBSYSTEMS]
@@ -43,6 +45,8 @@ def assign_subsystems(calls: Sequence[Call]) -> None:
             call.subsystem = marked[-1]
         elif call in written_out or forward in written_out:
             call.subsystem = "attention"
+        elif call in norms:
+            call.subsystem = "norm"
         elif call.place.module and "Rotary" in call.place.module.kind:
             call.subsystem = "cache"
         elif forward and forward.subsystem in ("attention", "norm"):
@@ -61,6 +65,17 @@ def written_out_attention(calls: Sequence[Call]) -> list[Sequence[Call]]:
         if has_softmax and _is_batched(calls[first]) and _is_batched(calls[last]):
             found.append(stretch)
     return found
+
+
+def _written_out_norms(calls: Sequence[Call]) -> Iterator[Call]:
+    """Yield the calls of each RMSNorm that is a plain function, with the casts around it."""
+    for at, call in enumerate(calls):
+        if call.operator != "rsqrt" or at < 3:
+            continue
+        if [x.operator for x in calls[at - 3 : at + 2]] in _RMS_NORMS:
+            yield from calls[at - 3 : at + 2]
+            around = [*calls[max(0, at - 4) : at - 3], *calls[at + 2 : at + 3]]
+            yield from (x for x in around if x.operator == "to")
 
 
 def _is_batched(product: Call) -> bool:

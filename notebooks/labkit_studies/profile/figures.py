@@ -12,6 +12,8 @@ from .results import ACTIONS, WORDS, Results, Stored
 from .stored import SUBSYSTEMS
 
 _IDLE = "idle"
+_MOST_BARS = 12
+_LEAST_SHARE = 0.001  # of the time, for a point on a roofline
 
 
 def shares(results: Results) -> tuple[Figure, str]:
@@ -48,13 +50,14 @@ def operators(results: Results, stored: Stored) -> tuple[Figure, str]:
     has_floors = rows["floor_us"].notna().any()
     order = "furthest above their floors" if has_floors else "that take longest"
     floors = f" The floors are those of {stored.hardware}." if has_floors else ""
-    largest = cost.operator_labels(rows.head(1))[0]
+    share = rows["time_us"].head(_MOST_BARS).sum() / rows["time_us"].sum()
     caption = (
-        f"The operators {order}, led by {largest}. The workload is {stored.description}, and "
-        f"each bar sums the layers.{floors} "
+        f"The operators {order} take {share:.0%} of all operators' time. The workload is "
+        f"{stored.description}. A label gives the module and the operator, and a bar sums the "
+        f"layers.{floors} "
         f"{results.setting}, in one profiled run."
     )
-    return cost.operator_times(rows), caption
+    return cost.operator_times(rows, _MOST_BARS), caption
 
 
 def roofline(results: Results, stored: Stored) -> tuple[Figure, str]:
@@ -64,11 +67,12 @@ def roofline(results: Results, stored: Stored) -> tuple[Figure, str]:
     caption = (
         f"Operators without FLOPs (left) take {without_flops:.0%} of the operators' time. "
         f"The workload is {stored.description}. Each point is one operator of one module, and its "
-        f"area follows its time. "
+        f"area follows its time. Those under {_LEAST_SHARE:.1%} of the time are left out. "
         f"The roof is that of {stored.hardware}. L2 can lift a point above it. "
         f"{results.setting}, in one profiled run."
     )
-    return cost.operator_roofline(rows, stored.peak_tflops, stored.gb_s), caption
+    shown = rows[rows["time_us"] >= _LEAST_SHARE * rows["time_us"].sum()]
+    return cost.operator_roofline(shown, stored.peak_tflops, stored.gb_s), caption
 
 
 def fixes(results: Results) -> tuple[Figure, str]:

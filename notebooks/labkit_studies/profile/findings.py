@@ -24,7 +24,8 @@ def paragraphs(results: Results) -> Iterator[str]:
         yield (
             f"The first finding was applied to {len(rows)} of the workloads. That made them "
             f"{span_of(rows['speedup'])} times as fast, and saved "
-            f"{span_of(rows['measured'] / rows['predicted'])} times what it had predicted."
+            f"{span_of(rows['measured'] / rows['predicted'])} times what it had predicted. "
+            "Each prediction is from a profile of its own, taken just before the fix was timed."
         )
     yield " ".join(_checks(results))
     for name, stored in results.profiles.items():
@@ -56,7 +57,7 @@ def _answer(results: Results) -> str:
     for name, stored in results.profiles.items():
         if stored.findings:
             first, total = stored.findings[0], results.totals.loc[name]
-            whole = total["busy"] + total["idle"] if pd.isna(total["latency"]) else total["latency"]
+            whole = total.fillna({"unprofiled": total["busy"] + total["idle"]})["unprofiled"]
             shares.setdefault(first["kind"], {})[name] = min(1, first["saving_us"] / whole)
     sentences = []
     for kind, own in sorted(shares.items(), key=lambda item: -len(item[1])):

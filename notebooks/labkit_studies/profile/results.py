@@ -58,7 +58,16 @@ class Results:
         def by_workload(metric: str, variant: str, suite: str, column: str = "value") -> pd.Series:
             return run.values(metric, "workload", column, variant=variant, suite=suite)
 
-        metrics = ("busy", "idle", "copying", "profiler", "latency", "kernels", "attributed_share")
+        metrics: tuple[str, ...] = (
+            "busy",
+            "idle",
+            "copying",
+            "profiler",
+            "unprofiled",
+            "latency",
+            "kernels",
+        )
+        metrics += ("attributed_share",)
         totals = pd.DataFrame({name: by_workload(name, "whole", "workloads") for name in metrics})
         self.totals = totals.loc[by_workload("busy", "whole", "workloads").index]
         self.profiles = {name: self._read(name) for name in self.totals.index}

@@ -42,7 +42,8 @@ def save(found: TimeProfile, description: str, data: Path, text: Path) -> None:
     spec = found.hardware
     content = {
         "description": description,
-        "hardware": spec and f"{spec.key}, {_SOURCES.get(spec.label, 'by estimated figures')}",
+        "hardware": spec
+        and f"{(*spec.names, spec.key)[0]}, {_SOURCES.get(spec.label, 'by estimated figures')}",
         "peak_tflops": found.peak_tflops,
         "gb_s": spec and spec.bandwidth_gb_s,
         "findings": [dataclasses.asdict(finding) for finding in found.findings()],

@@ -55,5 +55,8 @@ def fixes(results: Results) -> tuple[pd.DataFrame, str]:
             "Speed-up": rows["speedup"],
         }
     )
-    caption = f"The saving that each first finding predicted, and the real one. {results.setting}."
+    caption = (
+        "The saving that each first finding predicted, in a profile taken just before, and the "
+        f"real one. {results.setting}."
+    )
     return table.rename(WORDS).rename_axis("Workload"), caption
