@@ -8,6 +8,7 @@ import pandas as pd
 
 from ..results import Row
 from .ablation_results import AblationResults, pareto_front
+from .prose import paragraph
 from .series import Words
 from .tables import significant
 
@@ -33,10 +34,7 @@ def ablation_captions(
     if len(results.levers):
         parts["effects"] = _effects_caption(results)
     setting = setting.strip().removesuffix(".") + "." if setting else ""
-    return {
-        name: " ".join(filter(None, [finding, setting, key]))
-        for name, (finding, key) in parts.items()
-    }
+    return {name: paragraph(finding, setting, key) for name, (finding, key) in parts.items()}
 
 
 def _named(results: AblationResults, name: str) -> str:

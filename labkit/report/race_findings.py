@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
@@ -12,6 +12,7 @@ from ..results.races import EAGER_NOTE, IN_PLACE_NOTE
 from ..results.rows import swept_columns
 from .findings import RESOLUTION, geomean, span_of, tally
 from .numbers import macro_name
+from .prose import listed
 from .series import series_label
 from .tables import significant
 
@@ -39,7 +40,7 @@ def race_question(run: Run) -> str:
     names = [series_label(name) for name in functions_of(run)]
     if len(names) == 1:
         return f"How fast is {names[0]}?"
-    return f"Which is {'faster' if len(names) == 2 else 'fastest'}: {_listed(names, 'or')}?"
+    return f"Which is {'faster' if len(names) == 2 else 'fastest'}: {listed(names, 'or')}?"
 
 
 def race_findings(run: Run) -> list[str]:
@@ -70,7 +71,7 @@ def answer(run: Run) -> str:
     peers = [series_label(name) for name in own["note"].unique()]
     peer = peers[0]
     if leads["variant"].nunique() > 2:
-        peer = f"the fastest of the others ({_listed(peers, 'or')})"
+        peer = f"the fastest of the others ({listed(peers, 'or')})"
     ratio = span_of(own["value"], unit="×")
     sentence = f"{series_label(winner)} runs at {ratio} the speed of {peer}: it is {tally(own)}."
     is_tie = (own["low"] <= RESOLUTION).all()
@@ -94,8 +95,8 @@ def roof_sentences(run: Run) -> Iterator[str]:
         f"{series_label(name)} reaches {span_of(values, 100, '%')}"
         for name, values in shares.groupby("variant", sort=False)["value"]
     ]
-    roof = _listed(list(shares["note"].unique()), "or")
-    yield f"Of the roof, which is set by {roof}, {_listed(reached)}."
+    roof = listed(shares["note"].unique(), "or")
+    yield f"Of the roof, which is set by {roof}, {listed(reached)}."
     if (shares["low"] > RESOLUTION).any():
         yield (
             "A share above 100% means that the stated work is more than a call does, that its "
@@ -151,7 +152,7 @@ def _errors(run: Run) -> Iterator[str]:
             row = errors.loc[errors["value"].idxmax()]
             worst.append(f"{significant(row['value'], 2)} for {series_label(name)} ({row['note']})")
     if worst:
-        yield f"Against {series_label(first)}, the largest relative error is {_listed(worst)}."
+        yield f"Against {series_label(first)}, the largest relative error is {listed(worst)}."
 
 
 def _cautions(run: Run) -> Iterator[str]:
@@ -178,8 +179,3 @@ def _points(run: Run, rows: pd.DataFrame) -> str:
     if count < total:
         return f"{count} of {total} points"
     return {1: "the one point", 2: "both points"}.get(total, f"all {total} points")
-
-
-def _listed(words: Sequence[str], conjunction: str = "and") -> str:
-    *earlier, last = words
-    return f"{', '.join(earlier)} {conjunction} {last}" if earlier else last

@@ -7,6 +7,7 @@ from labkit.report import listed, paragraph, styled, two_panels
 
 def test_a_list_reads_as_in_a_sentence():
     assert [listed("abc"[:count]) for count in range(4)] == ["", "a", "a and b", "a, b and c"]
+    assert listed("abc", "or") == "a, b or c"
 
 
 def test_a_paragraph_skips_what_is_empty():

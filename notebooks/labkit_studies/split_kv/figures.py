@@ -23,6 +23,7 @@ from labkit.report import (
     legend,
     log_steps,
     new_figure,
+    paragraph,
     plain_log,
     series_label,
     series_styles,
@@ -52,7 +53,6 @@ from .words import (
     WORDS,
     counted,
     errors_note,
-    joined,
     label,
     layout_label,
     layouts_phrase,
@@ -107,7 +107,7 @@ def peers(run: Run) -> Figures:
             right.set_xscale("log")
             _label_log_x(right)
         legend(figure)
-    caption = joined(
+    caption = paragraph(
         *(claims.on_own_shapes(run, name) for name in kernels),
         "Each line is a shape: query heads/KV heads×head dimension, then context × batch size.",
         _harder_calls_key(run, raced),
@@ -164,7 +164,7 @@ def _splits_caption(run: Run, rows: pd.DataFrame) -> str:
         counts = [f"{span_of(x)} at batch size {n}" for n, x in ends.groupby("batch_size")["value"]]
         finding = f"{tokens}, the best number of splits is {' and '.join(counts)}."
     has_contestants = bool(contestants_in(rows))
-    return joined(
+    return paragraph(
         finding,
         "Each panel is a context × batch size. Curves are labkit's kernel with each count forced,",
         "from six short samples, and hollow markers are the count that each rule chooses.",
@@ -240,7 +240,7 @@ def heuristics(run: Run) -> Figures:
             ax.set_title(f"{subject}, {'tuned on' if group.tuned else 'not tuned on'}")
         axes[-1, 0].set_xlabel("speed (% of the best count's)")
         axes[-1, 0].set_xlim(left=0)
-    caption = joined(
+    caption = paragraph(
         *(claims.efficiency(groups[0], name) for name in kernels_in(groups[0].rows)),
         "Each marker is a ratio of medians at one context, batch size and query length, with its",
         "95% interval. Every rule drives labkit's kernel. A black bar is the mean, in which a rule",
@@ -277,8 +277,8 @@ def speedup(run: Run) -> Figures:
         bar = figure.colorbar(shades, ax=axes, label="speed-up", aspect=12 * len(kernels))
         bar.set_ticks([1 / limit, 1, limit], labels=[f"1/{limit}", "1", str(limit)])
         bar.minorticks_off()
-    caption = joined(
-        *(joined(claims.on_grid(run, x), claims.with_several_tokens(run, x)) for x in kernels),
+    caption = paragraph(
+        *(paragraph(claims.on_grid(run, x), claims.with_several_tokens(run, x)) for x in kernels),
         "Each cell is a ratio of medians, over the fastest rival at that point, masked or not.",
         "Blue is faster than that rival.",
         setting(run),
@@ -338,7 +338,7 @@ def bandwidth(run: Run) -> Figures:
         ax.set_ylim(0, 1.05 * max(ax.get_ylim()[1], peak or 0))
         _label_log_x(ax)
         legend(figure)
-    caption = joined(
+    caption = paragraph(
         *(claims.bandwidth(run, name) for name in kernels),
         "Bandwidth is the least traffic of a call over its time, at each context and batch size.",
         "With several query tokens, SDPA is spared its causal mask." if lengths[-1] > 1 else "",
@@ -367,7 +367,7 @@ def ragged(run: Run) -> Figures:
         ax.set_ylim(0, 1.05 * ax.get_ylim()[1])
         ax.set(xlabel="tokens in the long row", ylabel="bandwidth (GB/s)")
         legend(figure)
-    caption = joined(
+    caption = paragraph(
         *(claims.ragged(run, name) for name in kernels_in(rows)),
         "The even batch has the same bytes, and there is one query token. The rules give labkit's",
         "kernel one count for all rows.",
@@ -410,7 +410,7 @@ def paged(run: Run) -> Figures:
         ax.set_xticks(range(len(lengths)), map(str, lengths))
         ax.set(xlabel="query tokens", xlim=(-0.5, len(lengths) - 0.5))
         legend(figure)
-    caption = joined(
+    caption = paragraph(
         *(claims.paging(run, name) for name in kernels),
         "Each marker is a ratio of medians at one context and batch size, with its 95% interval.",
         "Within a group, the cache grows from left to right.",

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from labkit.report import listed, significant, span_of, tally
+from labkit.report import listed, paragraph, significant, span_of, tally
 from labkit.results import Run
 
 from . import claims
@@ -31,7 +31,6 @@ from .variants import CONTROLS, HEURISTICS, PEERS
 from .words import (
     counted,
     error_of,
-    joined,
     label,
     setting,
     times_as_fast,
@@ -55,7 +54,7 @@ def findings(run: Run) -> list[str]:
     for kernel in kernels_in(run.results):
         paragraphs += [_memory(run, kernel), _ragged(run, kernel), claims.paging(run, kernel)]
     paragraphs += [_repeats(run), setting(run)]
-    return [paragraph for paragraph in paragraphs if paragraph]
+    return [text for text in paragraphs if text]
 
 
 def _answer(run: Run, group: Efficiencies) -> str:
@@ -67,16 +66,16 @@ def _answer(run: Run, group: Efficiencies) -> str:
         opening = (
             f"The best number of splits of a row depends on the shape, and runs from {counts}."
         )
-    return joined(opening, claims.efficiency(group, "labkit"))
+    return paragraph(opening, claims.efficiency(group, "labkit"))
 
 
 def _one_token_race(run: Run) -> str:
     raced = run.rows("speedup", suite=["grid", "peers"], variant="labkit")
-    text = joined(claims.on_grid(run, "labkit"), claims.on_own_shapes(run, "labkit"))
+    text = paragraph(claims.on_grid(run, "labkit"), claims.on_own_shapes(run, "labkit"))
     if not text:
         return ""
     if not tuned_on(raced).all():
-        return joined(text, tuning_note(raced))
+        return paragraph(text, tuning_note(raced))
     return (
         f"{text} The peers were timed only on head layouts that labkit was tuned on, so no "
         "speed-up over them is held out."
@@ -97,7 +96,7 @@ def _contestant(run: Run, name: str) -> str:
         if count
     ]
     cases = counted(len(checked) + len(missing), "case")
-    return joined(
+    return paragraph(
         claims.on_own_shapes(run, name),
         claims.on_grid(run, name),
         claims.with_several_tokens(run, name),
@@ -136,7 +135,7 @@ def _sweeps(run: Run, group: Efficiencies, is_answer: bool) -> str:
         f"No count's result differs from the unsplit one by more than {largest:.2g} in any "
         f"number, or by more than {mean:.2g} on average."
     )
-    return joined(*sentences)
+    return paragraph(*sentences)
 
 
 def _each_rival(run: Run) -> Iterator[str]:
@@ -152,7 +151,7 @@ def _each_rival(run: Run) -> Iterator[str]:
         for rival in (*PEERS, *CONTROLS):
             if len(rows := pick(grid_rows(run, f"speedup_over_{rival}", variant="labkit"))):
                 sentences.append(f"It is {times_as_fast(rows, label(rival))}.")
-        yield joined(*sentences)
+        yield paragraph(*sentences)
 
 
 def _harder_calls(run: Run) -> str:
@@ -175,7 +174,7 @@ def _harder_calls(run: Run) -> str:
         sentences.append(
             f"With an ordinary kernel timed before every call, {label(kernel)} is {speed}."
         )
-    return joined(*sentences)
+    return paragraph(*sentences)
 
 
 def _host(run: Run) -> str:
@@ -205,12 +204,12 @@ def _memory(run: Run, kernel: str) -> str:
     if len(largest):
         each = listed(f"{significant(size)} MiB at {n:,}" for n, size in largest.items())
         sentences.append(f"Its largest workspace is {each} tokens of context.")
-    return joined(*sentences)
+    return paragraph(*sentences)
 
 
 def _ragged(run: Run, kernel: str) -> str:
     variants = HEURISTICS if kernel == "labkit" else [kernel]
-    return joined(*(claims.ragged(run, name) for name in variants))
+    return paragraph(*(claims.ragged(run, name) for name in variants))
 
 
 def _repeats(run: Run) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from labkit.report import geomean, span_of
+from labkit.report import geomean, paragraph, span_of
 from labkit.results import Run
 
 from .reading import (
@@ -28,7 +28,6 @@ from .variants import CONTROLS, HEURISTICS, PEERS, with_case
 from .words import (
     counted,
     errors_note,
-    joined,
     label,
     layout_label,
     method,
@@ -66,7 +65,7 @@ def tables(run: Run) -> Iterator[tuple[str, pd.DataFrame, str]]:
         if "Kernel" in table and set(table["Kernel"]) == {label("labkit")}:
             table = table.drop(columns="Kernel")
         how = method(run) if suite in ("peers", "held_out") else setting(run)
-        yield name, table, joined(content, how, tuning_note(measured), errors_note(run, suite))
+        yield name, table, paragraph(content, how, tuning_note(measured), errors_note(run, suite))
 
 
 def _points(rows: pd.DataFrame, keys: Sequence[str]) -> list[dict[str, Any]]:

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from labkit.attention import MODELS
-from labkit.report import geomean, listed, series_label, significant, span_of
+from labkit.report import geomean, listed, paragraph, series_label, significant, span_of
 from labkit.results import Run
 
 from .reading import (
@@ -47,10 +47,6 @@ def label(variant: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
-
-
-def joined(*sentences: str) -> str:
-    return " ".join(filter(None, sentences))
 
 
 def times_as_fast(ratios: pd.DataFrame, rival: str) -> str:
@@ -123,10 +119,10 @@ def error_of(run: Run, contestant: str, **equal: Any) -> str:
     if pd.notna(ours := worst_error(run, "labkit", **equal)):
         sentence += f", and {label('labkit')} of at most {significant(ours, 2)}"
     notes = of_kernel(run.rows("relative_error", **equal), contestant)["note"]
-    return joined(f"{sentence}.", *notes.dropna().unique())
+    return paragraph(f"{sentence}.", *notes.dropna().unique())
 
 
 def errors_note(run: Run, suite: str | list[str]) -> str:
     """`error_of` each contestant of these suites."""
     names = contestants_in(run.rows("relative_error", suite=suite))
-    return joined(*(error_of(run, name, suite=suite) for name in names))
+    return paragraph(*(error_of(run, name, suite=suite) for name in names))
