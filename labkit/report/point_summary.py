@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 from ..results import Run
 from ..results.rows import point_cell
-from .tables import significant
-from .view import UNITS, View, first_point, gap_lines, narrowed
+from .tables import UNITS, significant
+from .view import View, first_point, gap_lines, narrowed
 
 _SAID_ELSEWHERE = ("preset", "device", "seed")
 

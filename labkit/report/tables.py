@@ -14,6 +14,7 @@ from ..files.writing import csv_text
 from ..results.values import unwrapped
 from .latex_table import latex_table
 
+UNITS = {"us": "µs", "x": "×"}  # as they are printed
 _MISSING = "–"
 # Spreadsheets skip blanks and invisible characters before a formula, and take full-width signs.
 _FORMULA = re.compile(r"[\t\r]|[\s\0-\x1f\u200b-\u200f\ufeff]*[=+\-@\uff1d\uff0b\uff0d\uff20]")

@@ -15,6 +15,8 @@ from .styling import current_style
 
 # Okabe and Ito's colour-blind safe palette; lightness also separates the usual pairs in grey.
 PALETTE = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000", "#999999")
+PRINT_DPI = 300  # of a saved PNG
+SCREEN_DPI = 130  # at which a notebook or a page shows a figure
 
 _OF_THE_SESSION = ("backend", "backend_fallback", "interactive")
 _TEXT_SIZES = {
@@ -51,7 +53,7 @@ _SETTINGS = {
     "text.parse_math": False,  # pass parse_math=True to a label that is mathematics
     "pdf.fonttype": 42,
     "svg.hashsalt": "labkit",
-    "savefig.dpi": 300,
+    "savefig.dpi": PRINT_DPI,
 }
 
 

@@ -28,10 +28,9 @@ from .paper_style import COLUMN_IN, DEFAULT, PAGE_IN, PaperStyle, load_style, sh
 from .selection import point_labels
 from .series import series_label, shown_series
 from .styling import current_style
-from .tables import render_table
+from .tables import UNITS, render_table
 
 MOST_POINTS = 3000  # on a numeric x axis
-UNITS = {"us": "µs", "x": "×"}  # as they are printed
 _MOST_CATEGORIES = 64  # on any other x axis
 _STYLE_FILE = "figure.style.yaml"  # an export's copy of a user's own style
 _MOST_SLANTED = 24  # categories; more have upright labels

@@ -16,6 +16,7 @@ from ..files import replace_file
 from ..paths import WORKBOOK
 from ..report.contents import CONTENTS, parse_contents
 from ..report.tables import markdown_paragraph, markdown_text
+from ..report.theme import PRINT_DPI, SCREEN_DPI
 from ..results.exports import exports
 from ..results.reader import read_record
 from ..results.rows import RECORD
@@ -26,7 +27,6 @@ from .executed import Document, has_tag, is_sealed, sealed_text
 READING = "reading"  # the folder of the copies, within a workbook
 RECORDED = "figures/h100"
 _FINDINGS = "findings.md"
-_SCREEN_PIXELS_PER_DRAWN_PIXEL = 130 / 300  # as `Study.save_figure` shows a figure
 _PNG_WIDTH = slice(16, 20)  # the bytes of the file that hold it
 
 Output = dict[str, Any]  # of a cell
@@ -110,7 +110,7 @@ def _outputs(run: Path, kind: str, name: str) -> list[Output]:
     png = (run / f"{name}.png").read_bytes()
     outputs = [_displayed("image/png", base64.b64encode(png).decode())]
     pixels = int.from_bytes(png[_PNG_WIDTH])
-    outputs[0]["metadata"]["image/png"] = {"width": round(_SCREEN_PIXELS_PER_DRAWN_PIXEL * pixels)}
+    outputs[0]["metadata"]["image/png"] = {"width": round(SCREEN_DPI / PRINT_DPI * pixels)}
     if (caption := run / f"{name}.caption.txt").is_file():
         outputs.append(_displayed("text/markdown", markdown_paragraph(caption.read_text("utf-8"))))
     return outputs

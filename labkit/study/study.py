@@ -28,6 +28,7 @@ from ..report.figure_files import figure_files
 from ..report.latex import Latex, latex_label
 from ..report.numbers import render_macros, shown_numbers
 from ..report.tables import markdown_paragraph, render_table
+from ..report.theme import SCREEN_DPI
 from ..results import Run, read_run, writer
 from ..results.artifacts import is_artifact_name
 from ..results.exports import Files
@@ -49,7 +50,6 @@ from .watching import Watcher, watch
 
 # These say where and how much to run, not what a result is, so they may change on resuming.
 _CONTROLS = ("out", "overwrite", "suites", "max_seconds", "recorded")
-_SCREEN_PIXELS_PER_INCH = 130
 
 
 class Study:
@@ -191,7 +191,7 @@ class Study:
         files = figure_files(name, figure, caption, label, context.figure_formats)
         self._items[f"{name}.png"] = ("figure", name)
         self._export(files)
-        width = round(_SCREEN_PIXELS_PER_INCH * figure.get_figwidth())
+        width = round(SCREEN_DPI * figure.get_figwidth())
         display(Image(files[f"{name}.png"], width=width))
         if caption:
             display(Markdown(markdown_paragraph(caption)))

@@ -11,10 +11,9 @@ from typing import Any
 import ipywidgets as widgets
 from matplotlib.figure import Figure
 
-from ..report.theme import themed
+from ..report.theme import SCREEN_DPI, themed
 
 Answer = tuple[Figure, Iterable[str]]  # a figure, and the lines of text below it
-_SCREEN_DPI = 130
 
 
 class NothingToDraw(Exception):
@@ -88,7 +87,7 @@ def _render(answer: Callable[[], Answer]) -> tuple[bytes, list[str]]:
         figure, lines = answer()
         png = io.BytesIO()
         with themed():
-            figure.savefig(png, format="png", dpi=_SCREEN_DPI)
+            figure.savefig(png, format="png", dpi=SCREEN_DPI)
         del figure
         return png.getvalue(), list(lines)
     finally:

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from ...results import Run
 from ...results.reader import has_chosen_points
 from ...results.rows import FAULTS
+from ..theme import SCREEN_DPI
 from .drawn import Drawn, Item
 from .markup import as_html, counted, scrolling
 from .provenance import provenance
 from .values import value_tables
 
-_PIXELS_AN_INCH = 130
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _INCHES_A_METRE = 39.37
 _MOST_OPEN_ROWS = 20  # a longer table starts folded
@@ -138,9 +138,9 @@ def _shown_size(picture: bytes) -> tuple[int, int] | None:
     if not picture.startswith(_PNG_SIGNATURE):
         return None
     _, _, resolution = picture[:1024].partition(b"pHYs")
-    dots_an_inch = int.from_bytes(resolution[:4]) / _INCHES_A_METRE or _PIXELS_AN_INCH
+    dots_an_inch = int.from_bytes(resolution[:4]) / _INCHES_A_METRE or SCREEN_DPI
     width, height = int.from_bytes(picture[16:20]), int.from_bytes(picture[20:24])
-    scale = _PIXELS_AN_INCH / dots_an_inch
+    scale = SCREEN_DPI / dots_an_inch
     return round(scale * width), round(scale * height)
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 
 from ...results import Run
 from ...results.rows import swept_columns
-from ..tables import markdown_table, significant
+from ..tables import UNITS, markdown_table, significant
 from .drawn import Item
 from .markup import MARKDOWN, as_html
 
@@ -41,7 +41,7 @@ def _readable(rows: pd.DataFrame) -> pd.DataFrame:
         "Variant": rows["variant"],
         "Metric": rows["metric"],
         "Value": rows["value"],
-        "Unit": rows["unit"].replace({"us": "µs", "x": "×"}),
+        "Unit": rows["unit"].replace(UNITS),
         "95% interval": [_interval(low, high) for low, high in ends],
         "Samples": rows["n"],
         "Clock": rows["clock"],
