@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import NamedTuple
 
 CONTENTS = "contents.json"
@@ -20,10 +20,9 @@ class Contents(NamedTuple):
     items: list[tuple[str, str]]
 
 
-def render_contents(question: str, items: Iterable[Mapping[str, str] | tuple[str, str]]) -> str:
-    """Return the file's text. An item is `(kind, name)`, or a mapping with those two keys."""
-    pairs = [(x["kind"], x["name"]) if isinstance(x, Mapping) else x for x in items]
-    listed = [{"kind": kind, "name": name} for kind, name in pairs]
+def render_contents(question: str, items: Iterable[tuple[str, str]]) -> str:
+    """Return the file's text. An item is `(kind, name)`."""
+    listed = [{"kind": kind, "name": name} for kind, name in items]
     return json.dumps({"question": question, "items": listed}, indent=1) + "\n"
 
 

@@ -52,8 +52,9 @@ def _overhangs(figure: Figure, box: Bbox) -> dict[str, float]:
 
 
 def _quoted(text: Text) -> str:
-    shown = textwrap.wrap(text.get_text(), 60)
-    return f"the text {shown[0] + ' ...' * (len(shown) > 1)!r}"
+    first_line, *more_lines = textwrap.wrap(text.get_text(), 60)
+    shown = f"{first_line} ..." if more_lines else first_line
+    return f"the text {shown!r}"
 
 
 def _describe(figure: Figure, what: str, box: Bbox) -> str:

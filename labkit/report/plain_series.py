@@ -208,9 +208,8 @@ def _rename(figure: Figure) -> None:
 def _new_name(label: str) -> str:
     styling = current_styling()
     is_number = not any(character.isalpha() for character in label)
-    if " ".join(label.split()) in styling.new_names or (
-        is_number and label not in styling.style.rename
-    ):
+    is_renamed = " ".join(label.split()) in styling.new_names
+    if is_renamed or (is_number and label not in styling.style.rename):
         return label
     entry = styling.entry("rename", label)
     return label if entry is None else styling.style.rename[entry]

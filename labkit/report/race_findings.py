@@ -66,7 +66,8 @@ def answer(run: Run) -> str:
         return f"Only {name} was timed, and it takes {span_of(times['value'], unit=' µs')}."
     # One that skips the hard points must not win by its mean over the rest.
     by_function = leads.groupby("variant", sort=False)["value"]
-    _, _, winner = max((len(values), geomean(values), name) for name, values in by_function)
+    standings = [(len(values), geomean(values), name) for name, values in by_function]
+    _points_timed, _mean_lead, winner = max(standings)
     own = leads[leads["variant"] == winner]
     peers = [series_label(name) for name in own["note"].unique()]
     peer = peers[0]

@@ -33,7 +33,7 @@ class Styling:
             self.asked[key].update(names)
         return next((each for each in names if each in getattr(self.style, key)), None)
 
-    def add_asked(self, asked: dict[str, list[str]] | dict[str, set[str]]) -> None:
+    def add_asked(self, asked: dict[str, set[str]]) -> None:
         """Count the names of figures that another process drew."""
         for key, names in asked.items():
             self.asked[key].update(names)

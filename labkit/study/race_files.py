@@ -88,7 +88,8 @@ def show_race(run: Run) -> None:
 
 def _show_figures(folder: Path) -> None:
     ipython = sys.modules.get("IPython")
-    if not hasattr(ipython and ipython.get_ipython(), "kernel"):
+    shell = ipython.get_ipython() if ipython else None
+    if not hasattr(shell, "kernel"):  # a script or a terminal shows no pictures
         return
     from IPython.display import Image, Markdown, display
 

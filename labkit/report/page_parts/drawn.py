@@ -72,7 +72,7 @@ def _table(file: Path) -> Item:
 def _findings(markdown: str, run: Run) -> tuple[str, str]:
     """Return the answer and the other findings, without what the page says in another place.
 
-    Findings that open on the device are from before studies gave their answer first.
+    Findings that open on the device have no answer.
     """
     blocks = [x for x in SyntaxTreeNode(MARKDOWN.parse(markdown)).children if x.tag != "h1"]
     device = " ".join(f"{run.record['device']}; preset ".split())

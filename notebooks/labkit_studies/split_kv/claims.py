@@ -51,9 +51,9 @@ def efficiency(group: Efficiencies, kernel: str) -> str:
     if kernel != "labkit":
         return f"{where(group)}, {label(kernel)} runs at {reached}."
     text = f"{where(group)}, its rule reaches {reached}."
-    for name in rules_by_strength(group)[:1]:
-        theirs = mean_and_worst(group.percents(name))
-        text += f" The strongest alternative, {label(name)}, reaches {theirs}."
+    if others := rules_by_strength(group):
+        theirs = mean_and_worst(group.percents(others[0]))
+        text += f" The strongest alternative, {label(others[0])}, reaches {theirs}."
     return text
 
 

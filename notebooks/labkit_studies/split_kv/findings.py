@@ -42,7 +42,7 @@ def findings(run: Run) -> list[str]:
     """The paragraphs: the answer, the two races against the peers, the contestants, the rest."""
     groups = list(efficiencies(run))
     paragraphs = [
-        *(_answer(run, group) for group in groups[:1]),
+        _answer(run, groups[0]) if groups else "",
         _one_token_race(run),
         claims.with_several_tokens(run, "labkit"),
         *(_contestant(run, name) for name in contestants_in(run.results)),
