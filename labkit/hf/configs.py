@@ -14,8 +14,14 @@ from .files import ModelFiles, find_files, read_json
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
-# A setting whose name ends in one of these could choose code to run, or kernels to download.
-_CHOOSES_CODE = ("auto_map", "quantization_config", "implementation", "implementation_internal")
+# A setting whose name ends in one of these could choose code, kernels or a pickle to load.
+_CHOOSES_CODE = (
+    "auto_map",
+    "quantization_config",
+    "implementation",
+    "implementation_internal",
+    "transformers_weights",
+)
 
 
 def read_settings(files: ModelFiles) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import torch
 
 from .configs import read_config, read_settings
 from .files import ModelFiles, hub_errors_explained
+from .tensors import check_shard_names
 
 
 def build_model(settings: Mapping[str, Any], dtype: torch.dtype, device: torch.device) -> Any:
@@ -29,9 +30,11 @@ def load_model(files: ModelFiles, dtype: torch.dtype, device: torch.device) -> A
     A quantised checkpoint is refused, since its settings choose kernels to download and run.
     """
     settings = read_settings(files)
-    if settings.get("quantization_config"):
-        raise ValueError(f"{files.name} is quantised, and only plain weights can be loaded")
     config = read_config(settings)
+    of_text_part = getattr(config.get_text_config(decoder=True), "quantization_config", None)
+    if settings.get("quantization_config") or of_text_part is not None:
+        raise ValueError(f"{files.name} is quantised, and only plain weights can be loaded")
+    check_shard_names(files)
     place = files.repository or files.config_path.parent
     with hub_errors_explained("its safetensors"):
         model = _model_class(config).from_pretrained(
@@ -56,7 +59,7 @@ def forked_cache(cache: Any) -> Any:
 
 
 def _model_class(config: Any) -> Any:
-    """The class that the config names, if it is transformers' own for that kind of config."""
+    """The class that the config names, if it is one of transformers' own, or else the usual one."""
     import transformers
 
     for name in config.architectures or ():

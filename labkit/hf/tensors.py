@@ -7,6 +7,7 @@ tensor is then fetched as a range of bytes.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Collection
 from http import HTTPStatus
@@ -48,6 +49,19 @@ def read_tensors(files: ModelFiles, names: Collection[str]) -> dict[str, Tensor]
             raise
     # Of a repository, that folder has the weights only if the user has downloaded them all.
     return _from_hub(files.repository, files.commit, names)
+
+
+def check_shard_names(files: ModelFiles) -> None:
+    """Refuse an index that names any file but safetensors, which transformers would unpickle."""
+    index = files.config_path.parent / _INDEX
+    if files.repository:
+        with contextlib.suppress(Unavailable):  # a checkpoint in one file has no index
+            index = download(files.repository, _INDEX, files.commit)
+    if not index.is_file():
+        return
+    for filename in _read_index(index).values():
+        if not filename.endswith(".safetensors"):
+            raise Unavailable(f"the index names {filename}, which is not a safetensors file")
 
 
 def _from_folder(folder: Path, names: Collection[str]) -> dict[str, Tensor]:
