@@ -99,7 +99,11 @@ class Results:
     def model_times(self, masked: bool) -> pd.DataFrame:
         """`by_point` for the whole model's variants that get a padding mask, or for the others."""
         times = self.by_point("whole_model", "tpot")
-        return times[[name for name in times if name.endswith(MASKED) == masked]]
+        return times[[name for name in times if self.is_masked(name) == masked]]
+
+    def is_masked(self, variant: str) -> bool:
+        """Whether it is given a padding mask. A contestant's own name may end in `_masked` too."""
+        return variant in ("sdpa_masked", self.stem_of(variant) + MASKED)
 
     def phases(self, batch_size: int) -> list[str]:
         """Those in which the layer was timed at this batch size."""

@@ -17,6 +17,7 @@ PEERS = (*SDPA_PEERS, *LIBRARIES)
 CONTROLS = ("flash_unmasked", "cudnn_unmasked")
 HEURISTICS = ("labkit", "fa3_heuristic", "fa2_heuristic", "one_split")
 _NAMED = (*PEERS, *CONTROLS, *HEURISTICS, "labkit_lengths", "labkit_roomy", "best", "even", "all")
+_SERIES = ("packed", "unpacked", "labkit_spaced")  # of figures, though no row has these names
 _NUMBERED = re.compile(r"(packed|unpacked|pages)_\d+")
 _CASE = r"even|pages_\d+"
 _WITH_CASE = re.compile(rf"(.+)\+({_CASE})")
@@ -25,7 +26,7 @@ _WITH_CASE = re.compile(rf"(.+)\+({_CASE})")
 def built_in_names(split_counts: Sequence[int], page_sizes: Sequence[int]) -> list[str]:
     """The names that no contestant may have."""
     sweep = [f"{packing}_{n}" for packing in ("packed", "unpacked") for n in {1, *split_counts}]
-    return [*_NAMED, *sweep, *(f"pages_{size}" for size in page_sizes)]
+    return [*_NAMED, *_SERIES, *sweep, *(f"pages_{size}" for size in page_sizes)]
 
 
 def is_contestant(variant: str) -> bool:
