@@ -8,6 +8,7 @@ import pandas as pd
 from .tables import significant
 
 RESOLUTION = 1.01  # the order of the variants alone can move a ratio by nearly this much
+_WIDEST_TIE = 1.1  # an interval that reaches beyond this factor could hide a real difference
 
 
 def geomean(values: pd.Series) -> float:
@@ -26,13 +27,17 @@ def tally(ratios: pd.DataFrame, noun: str = "point") -> str:
 
     An example is `faster at 9 of 12 points, slower at 1 and no different at the other 2`. `noun`
     is what a row stands for. A ratio differs from 1 only if its whole interval is beyond
-    `RESOLUTION`.
+    `RESOLUTION`. Any other is `no different` if its interval is within 10% of 1, and else
+    `inconclusive`.
     """
     low, high = ratios["low"], ratios["high"]
+    is_unresolved = (low <= RESOLUTION) & (high >= 1 / RESOLUTION)
+    is_narrow = (low >= 1 / _WIDEST_TIE) & (high <= _WIDEST_TIE)
     counts = {
         "faster": (low > RESOLUTION).sum(),
         "slower": (high < 1 / RESOLUTION).sum(),
-        "no different": ((low <= RESOLUTION) & (high >= 1 / RESOLUTION)).sum(),
+        "no different": (is_unresolved & is_narrow).sum(),
+        "inconclusive": (is_unresolved & ~is_narrow).sum(),
         "sampled too few times to tell": low.isna().sum(),
     }
     verdicts = [(word, count) for word, count in counts.items() if count]

@@ -24,6 +24,8 @@ class Style(NamedTuple):
 
 
 _BLUE, _ORANGE, _GREEN, _PINK, _SKY, _RED, _BLACK, _GREY = PALETTE
+# Purple, brown, olive and wine, for a figure that has given out the whole palette.
+_SPARE_COLORS = ("#7B3FB8", "#7F4F24", "#999933", "#882255")
 _MARKERS = "osD^vP*X"
 # The variants of the built-in studies.
 _VARIANTS = [
@@ -103,7 +105,8 @@ def series_styles(
             style = Style(style.color, _free_marker(others, style))
         elif name not in _STYLES or style in others or not markers or palette:
             preferred = [style.color] if style.color in (palette or PALETTE) else []
-            color = _least_used([*preferred, *_colors()], [other.color for other in others])
+            choices = [*preferred, *_colors(), *_SPARE_COLORS]
+            color = _least_used(choices, [other.color for other in others])
             style = Style(color, _free_marker(others, Style(color, style.marker)))
         taken[name] = style
     return taken

@@ -180,6 +180,11 @@ def test_a_tally_is_a_clause(lows, clause):
     assert report.tally(pd.DataFrame({"low": lows, "high": lows})) == clause
 
 
+def test_only_a_narrow_interval_is_no_different():
+    ratios = pd.DataFrame({"low": [0.97, 0.023, 0.99, 0.5], "high": [1.04, 3.68, 2, 1]})
+    assert report.tally(ratios) == "no different at 1 of 4 points and inconclusive at the other 3"
+
+
 def test_what_was_not_measured_looks_different():
     rows = results(label=["MEASURED", "SIMULATED", "MEASURED"])
     bars = chart(rows, draw=report.draw_bars).axes[0].patches

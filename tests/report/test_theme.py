@@ -21,3 +21,12 @@ def test_a_variant_keeps_its_usual_style_beside_a_strangers():
         styles = series_styles(Figure(), [other, "labkit"])
         assert styles["labkit"] == style_of("labkit")
         assert not set(styles[other]) & set(styles["labkit"])
+
+
+def test_contestants_get_colours_of_their_own_when_the_palette_is_given_out():
+    figure = Figure()
+    series_styles(
+        figure, ["labkit", "flash", "cudnn", "efficient", "fused", "flex", "best", "math"]
+    )
+    styles = series_styles(figure, ["attend", "attend_fp8", "inplace", "nomask"])
+    assert len({style.color for style in styles.values()}) == 12
