@@ -97,7 +97,9 @@ class _Referee:
             output, seconds = self._call(name)
             if name == self._first:
                 self._take_as_reference(output)
-            first_error = self._error_of(name, output)
+                first_error = (0.0, 0.0)
+            else:
+                first_error = self._error_of(name, output)
             self._right_outputs.append(output)
             error, tolerance = max(first_error, self._error_of(name, self._call(name)[0]))
         except Refused:  # which concerns the whole point
@@ -174,6 +176,10 @@ class _Referee:
             dtypes.add(torch.float16)  # which has as many digits
         try:
             self._reference = Reference(self._result(output), dtypes)
+            self._arguments.restore()  # which may change `output`, but not the reference's copy
+            tolerances = [entry.tolerance for entry in self._rules.entries.values()]
+            if len(tolerances) > 1:  # a lone function has nobody to let through
+                self._reference.refuse_passing_input(self._arguments.tensors, tolerances[1:])
         except Refused as why:
             raise Refused(f"nothing can be checked against {self._first}: {why}") from None
 

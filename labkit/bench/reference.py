@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from numbers import Number
 from typing import Any
 
@@ -19,6 +21,8 @@ from .outcomes import WrongResult, comparable
 # that of float32 rejects TF32.
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 _FP8_TOLERANCE = 0.125  # one step of e4m3
+_LEAST_MASK = 9e3  # masks are filled with -1e4 or beyond, which bfloat16 rounds to -9984
+_MASK_GAP = 10  # how many times larger a mask's values are than any other
 
 
 class BeyondTolerance(WrongResult):
@@ -57,13 +61,36 @@ class Reference:
                 _check_equal(name, parts[name], expected)
                 continue
             error = _error(name, parts[name], expected)
-            allowed = self._tolerance_for(expected.dtype) if tolerance is None else tolerance
+            allowed = self._tolerance_for(expected.dtype, tolerance)
             if not error <= allowed:
                 raise BeyondTolerance(name, error, allowed)
             found.append((error, allowed))
         return max(found)
 
-    def _tolerance_for(self, dtype: torch.dtype) -> float:
+    def refuse_passing_input(
+        self, inputs: Mapping[str, Tensor], tolerances: Collection[float | None]
+    ) -> None:
+        """Refuse if a function that merely returned an input would pass with one of `tolerances`.
+
+        An output that is just a copy or a cast of an input is let through.
+        """
+        outputs = {name: x for name, x in self._parts.items() if isinstance(x, Tensor)}
+        for (name, expected), (source, given) in itertools.product(outputs.items(), inputs.items()):
+            is_alike = given.shape == expected.shape and given.is_complex() == expected.is_complex()
+            if not is_alike or torch.equal(given.detach().to(expected), expected):
+                continue
+            allowed = max(self._tolerance_for(expected.dtype, each) for each in tolerances)
+            with contextlib.suppress(WrongResult):  # an input with NaN could never pass
+                if (error := _error(name, given, expected)) <= allowed:
+                    raise Refused(
+                        f"{source} itself would pass as its {name}, with an error of {error:.2g} "
+                        f"and a tolerance of {allowed:g}; scale or shift the inputs so that the "
+                        "function changes them more, or lower the tolerance"
+                    )
+
+    def _tolerance_for(self, dtype: torch.dtype, chosen: float | None) -> float:
+        if chosen is not None:
+            return chosen
         if not (dtype.is_floating_point or dtype.is_complex):
             return 0.0
         own = TOLERANCES.get(dtype.to_real(), _FP8_TOLERANCE)
@@ -80,7 +107,10 @@ class Reference:
             elif not (part is None or isinstance(part, str | bytes)):
                 raise Refused(f"its {name} is a {type(part).__name__}, which cannot be compared")
         if not any(tensor.numel() for tensor in tensors):
-            raise Refused("it returns no number, and changes none of its inputs")
+            raise Refused(
+                "it returns no number, and changes none of its inputs; have it return its result, "
+                "which after backward() is the gradients"
+            )
         has_floats = any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors)
         if has_floats and not any((tensor != 0).any() for tensor in tensors):
             raise Refused("it gives only zeros, as a function that does nothing might")
@@ -120,6 +150,7 @@ def _error(name: str, result: Tensor, reference: Tensor) -> float:
     """The larger of the relative errors in the 2-norm and in the maximum norm.
 
     Both are 1 for zeros. The first alone would miss a few wrong elements, as at a tile's edge.
+    A mask's values are judged apart from the rest, whose errors they would dwarf.
     """
     if result.shape != reference.shape:
         raise WrongResult(f"{name} has shape {list(result.shape)}, not {list(reference.shape)}")
@@ -133,5 +164,21 @@ def _error(name: str, result: Tensor, reference: Tensor) -> float:
     if not difference.any():
         return math.ulp(1.0) if is_alike else 0.0  # float64 cannot tell large integers apart
     size = reference.nan_to_num(posinf=0, neginf=0)
+    is_mask = _is_mask(size.abs())
+    groups = [is_mask, ~is_mask] if is_mask.any() else [...]
+    return max(_relative(difference[group], size[group]) for group in groups)
+
+
+def _is_mask(magnitude: Tensor) -> Tensor:
+    """Mark the huge values, if a wide gap parts them from all the others."""
+    is_huge = magnitude >= _LEAST_MASK
+    if is_huge.any() and not is_huge.all():
+        return is_huge & (magnitude[is_huge].min() >= _MASK_GAP * magnitude[~is_huge].max())
+    return torch.zeros_like(is_huge)
+
+
+def _relative(difference: Tensor, size: Tensor) -> float:
+    if not difference.any():
+        return 0.0
     norm = torch.linalg.vector_norm
     return max((norm(difference, p) / norm(size, p)).item() for p in (2, math.inf))

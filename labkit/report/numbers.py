@@ -12,6 +12,7 @@ from .latex import latex_text
 from .tables import significant
 
 _DIGITS = ("Zero", "One", "Two", "Three", "Four", "Five", "Six", "Seven", "Eight", "Nine")
+_SCIENTIFIC = re.compile(r"(?<![\w.=])(\d(?:\.\d+)?)e([+-]\d\d+)\b")  # as `significant` writes it
 
 
 def shown_numbers(numbers: Mapping[str, Any]) -> dict[str, str]:
@@ -37,5 +38,10 @@ def render_macros(groups: Mapping[str, Mapping[str, str]]) -> str:
             if not macro or owners.setdefault(macro, whose) != whose:
                 raise ValueError(f"{whose} has no macro name of its own; rename it")
             body = re.sub(r"^-(?=\d)", r"\\ensuremath{-}", latex_text(text))
+            body = _SCIENTIFIC.sub(_power_of_ten, body)
             lines.append(rf"\newcommand{{\{macro}}}{{{body}}}")
     return "".join(f"{line}\n" for line in lines)
+
+
+def _power_of_ten(number: re.Match[str]) -> str:
+    return rf"\ensuremath{{{number[1]}\times10^{{{int(number[2])}}}}}"

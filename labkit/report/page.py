@@ -12,6 +12,7 @@ from .page_parts.markup import as_html, counted
 from .page_parts.run_names import run_names, started
 from .page_parts.section import Section
 from .page_parts.stylesheet import STYLESHEET
+from .prose import listed
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _GENERATOR = f'<meta name="generator" content="labkit"><meta name="checksum" content="{SEAL}">'
@@ -62,7 +63,7 @@ def _title(runs: Sequence[Run]) -> str:
 
 def _introduction(runs: Sequence[Run]) -> Iterator[str]:
     studies = counted(len(_distinct(runs, "study")), "study", "studies")
-    devices = " and ".join(_distinct(runs, "device"))
+    devices = listed(_distinct(runs, "device"))
     dates = sorted({time.date() for time in map(started, runs) if time})
     days = [f"{date.day} {date:%B %Y}" for date in dates]
     when = ""

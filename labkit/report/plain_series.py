@@ -191,7 +191,9 @@ def _rescale(axes: Axes) -> None:
 def _rename(figure: Figure) -> None:
     """A series may be named in a legend, beside its line, or under its bar."""
     texts = [text for legend in figure.findobj(Legend) for text in legend.get_texts()]
-    texts += [text for axes in figure.axes for text in axes.texts]
+    # Most other text is no series' name, so it must not be looked up, and offered as a choice.
+    notes = (text for axes in figure.axes for text in axes.texts)
+    texts += [text for text in notes if " ".join(text.get_text().split()) in current_style().rename]
     for text in texts:
         if text not in _RENAMED:
             text.set_text(_new_name(text.get_text()))

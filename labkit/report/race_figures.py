@@ -14,7 +14,10 @@ from ..results import Run
 from ..results.races import DTYPE_NOTE
 from .charts import draw_bars, draw_points, legend, new_figure
 from .paper_style import COLUMN_IN, PAGE_IN
-from .race_findings import answer, functions_of, keywords_of, method, roof_sentences
+from .prose import paragraph
+from .race_answer import answer, caveats
+from .race_findings import above_roof, method, roof_sentences
+from .race_results import as_drawn, assignments, dimensions, functions_of, keywords_of, varying
 from .series import series_label
 
 _MOST_PANELS = 12
@@ -25,16 +28,17 @@ def race_figures(run: Run) -> Iterator[tuple[str, Figure, str]]:
     """Yield each figure's name, the figure and its caption. There is none if nothing was timed."""
     if run.rows("latency").empty:
         return
+    drawn = as_drawn(run)
     how = f"{_setting(run)} Times are {method(run)} Vertical lines are 95% intervals."
-    yield "latency", _figure(run, "latency", "Latency (µs)", log=True), f"{answer(run)} {how}"
-    if roof := " ".join(roof_sentences(run)):
+    yield "latency", _figure(run, "latency", "Latency (µs)", log=True), f"{answer(drawn)} {how}"
+    if roof := list(roof_sentences(drawn)):
         figure = _figure(run, "share_of_roof", "Share of the roof (%)", scale=100)
-        yield "share_of_roof", figure, f"{roof} {how}"
+        yield "share_of_roof", figure, paragraph(*roof, *above_roof(run), *caveats(drawn), how)
 
 
 def race_table(run: Run) -> tuple[pd.DataFrame, str]:
     """Return a row for each function at each point, and the caption."""
-    keywords = _varying(run)
+    keywords = varying(run)
     first = series_label(functions_of(run)[0])
     lines = []
     results = run.results[run.results["variant"].isin(functions_of(run))]
@@ -64,35 +68,25 @@ def _cells(rows: pd.DataFrame) -> list[Any]:
     return [latency, speedup, 100 * share, error, None if status == "ok" else status]
 
 
-def _varying(run: Run) -> dict[str, str]:
-    """The columns in which the points differ, with their keywords."""
-    differs = run.results.nunique(dropna=False) > 1
-    return {column: word for column, word in keywords_of(run).items() if differs[column]}
-
-
 def _setting(run: Run) -> str:
     """A sentence with the device, the dtype, and what all the points share."""
-    record, varying = run.record, _varying(run)
+    record, differing = run.record, varying(run)
     facts = [f"Measured on {record['device']}"]
     if threads := record.get("threads"):
         facts.append(f"with {threads} thread{'s' if threads > 1 else ''}")
     dtypes = run.rows("latency")["note"].str.extract(rf"{DTYPE_NOTE}(\w+)")[0].dropna()
     if len(dtypes):
         facts.append(f"in {' or '.join(dtypes.unique())}")
-    shared = {column: word for column, word in keywords_of(run).items() if column not in varying}
+    shared = {column: word for column, word in keywords_of(run).items() if column not in differing}
     if shared and len(run.results):
-        facts.append(f"at {_assignments(shared, run.results.iloc[0])}")
+        facts.append(f"at {assignments(shared, run.results.iloc[0])}")
     return f"{', '.join(facts)}."
-
-
-def _assignments(keywords: dict[str, str], row: pd.Series) -> str:
-    return ", ".join(f"{word} = {row[column]}" for column, word in keywords.items())
 
 
 def _figure(run: Run, metric: str, label: str, scale: float = 1, log: bool = False) -> Figure:
     names = functions_of(run)
     rows = run.results[run.results["metric"] == metric]
-    x, by = _layout(rows, _varying(run))
+    x, by = _layout(rows, dimensions(run))
     panels = [panel for _, panel in rows.groupby(["suite", *by], sort=False, dropna=False)]
     columns = 2 if len(panels) == 4 else min(len(panels), _PANELS_A_ROW)
     lines = math.ceil(len(panels) / columns)
@@ -108,7 +102,7 @@ def _figure(run: Run, metric: str, label: str, scale: float = 1, log: bool = Fal
             else:
                 draw_bars(axes, panel, ["variant"], names, scale=scale, values=True)
             if by:
-                axes.set_title(_assignments(by, panel.iloc[0]))
+                axes.set_title(assignments(by, panel.iloc[0]))
         for axes in grid.flat[len(panels) :]:
             axes.remove()
         for axes in grid[:, 0]:
@@ -127,17 +121,17 @@ def _log_x(rows: pd.DataFrame, x: dict[str, str]) -> bool | None:
     return True if is_wide else None
 
 
-def _layout(rows: pd.DataFrame, varying: dict[str, str]) -> tuple[dict[str, str], dict[str, str]]:
+def _layout(rows: pd.DataFrame, swept: dict[str, str]) -> tuple[dict[str, str], dict[str, str]]:
     """Split the columns into those along x and those that make panels.
 
     The x axis takes the numeric column with the most values. If that leaves too many panels, or
     panels of one point, it lists the points instead.
     """
-    if len(varying) < 2:
-        return varying, {}
-    x = max(varying, key=lambda name: (is_any_real_numeric_dtype(rows[name]), rows[name].nunique()))
-    by = {column: word for column, word in varying.items() if column != x}
+    if len(swept) < 2:
+        return swept, {}
+    x = max(swept, key=lambda name: (is_any_real_numeric_dtype(rows[name]), rows[name].nunique()))
+    by = {column: word for column, word in swept.items() if column != x}
     panels = len(rows.drop_duplicates(list(by)))
-    if panels > _MOST_PANELS or panels == len(rows.drop_duplicates(list(varying))):
-        return varying, {}
-    return {x: varying[x]}, by
+    if panels > _MOST_PANELS or panels == len(rows.drop_duplicates(list(swept))):
+        return swept, {}
+    return {x: swept[x]}, by

@@ -25,6 +25,7 @@ from .charts import draw_points, legend, new_figure
 from .figure_files import figure_files
 from .latex import latex_label
 from .paper_style import COLUMN_IN, DEFAULT, PAGE_IN, PaperStyle, load_style, shipped_styles
+from .race_results import functions_of
 from .selection import point_labels
 from .series import series_label, shown_series
 from .styling import current_style
@@ -179,21 +180,32 @@ class View:
         if fixed:
             subject += f", at {', '.join(fixed)}"
 
-        setting = [record["device"], f"preset {record['preset']}"]
+        setting = [record["device"]]
+        if not is_race(record):
+            setting.append(f"preset {record['preset']}")
         if dtype := record["parameters"].get("dtype"):
             setting.append(str(dtype))
         setting += [f"{cache} caches" for cache in valued["cache"].unique() if cache]
         setting += [f"{clock} clock" for clock in valued["clock"].unique() if clock]
         origin = f"From the suite {self.suite} of {record['study']}: {', '.join(setting)}."
         notes = valued["note"].unique()
-        if len(notes) == 1 and notes[0]:  # such as the peer of a ratio
+        if len(notes) == 1 and notes[0] and not self._race_peer():  # such as the peer of a ratio
             origin += f" Note: {notes[0].rstrip('.')}."
         return f"{subject[0].upper()}{subject[1:]}. {origin}"
 
     def _quantity(self) -> str:
         units = [UNITS.get(unit, unit) for unit in self.rows["unit"].unique() if unit]
-        metric = _in_words(self.metric)
+        peer = self._race_peer()
+        metric = f"speed-up over {peer}" if peer else _in_words(self.metric)
         return f"{metric} ({', '.join(units)})" if units else metric
+
+    def _race_peer(self) -> str:
+        """What the metric is a speed-up over, if it is one of a race's speed-ups."""
+        if not is_race(self.run.record):
+            return ""
+        if self.metric == "speedup":
+            return series_label(functions_of(self.run)[0])
+        return "the best of the others" if self.metric == "speedup_over_best" else ""
 
     def _check_drawable(self) -> None:
         x = self.x or ["variant"]

@@ -109,7 +109,8 @@ def race(
         "clock": clock if device.type == "cuda" else "wall",
     }
     record = new_record(_study_name(folder), values, (), {}, device)
-    record |= MARK | {"keywords": grid.keywords}
+    tolerances = {name: x.tolerance for name, x in entries.items() if x.tolerance is not None}
+    record |= MARK | {"keywords": grid.keywords, "tolerances": tolerances}
     _measure_into(folder, record, Sweep(SUITE, grid.stored, (), code_hash), measure, device)
     run = read_run(folder)
     show_race(run)

@@ -28,6 +28,8 @@ READING = "reading"  # the folder of the copies, within a workbook
 RECORDED = "figures/h100"
 _FINDINGS = "findings.md"
 _PNG_WIDTH = slice(16, 20)  # the bytes of the file that hold it
+# An escaped character, or else one that can start HTML, a link, an image, code or mathematics.
+_ACTIVE = re.compile(r"(\\.)|[<\[`$]")
 
 Output = dict[str, Any]  # of a cell
 
@@ -40,9 +42,9 @@ def recorded_run(workbook: Path, study: str) -> Path | None:
 
 def recorded_answer(run: Path) -> str:
     """The first paragraph of a run's findings, as Markdown. It is empty if the run has none."""
-    if _FINDINGS not in exports(run):
+    if _FINDINGS not in _own_files(run):
         return ""
-    _title, *blocks = (run / _FINDINGS).read_text("utf-8").strip().split("\n\n")
+    _title, *blocks = _inert_markdown(run / _FINDINGS).strip().split("\n\n")
     # Findings that an earlier labkit wrote have the device first.
     provenance = markdown_text(f"{read_record(run)['device']}; preset")
     paragraphs = [block for block in blocks if not block.startswith(provenance)]
@@ -89,9 +91,19 @@ def reading_copy(notebook: Path, run: Path) -> str:
     return sealed_text(document)
 
 
+def _own_files(run: Path) -> list[str]:
+    """The names of the run's drawn files, but for links, which may lead out of its folder."""
+    return [name for name in exports(run) if not (run / name).is_symlink()]
+
+
+def _inert_markdown(file: Path) -> str:
+    """A run may come from anyone. What labkit wrote is already escaped, and stays as it is."""
+    return _ACTIVE.sub(lambda found: found[1] or markdown_text(found[0]), file.read_text("utf-8"))
+
+
 def _drawn_items(run: Path) -> list[tuple[str, str]]:
     """The kind and the name of all that the run has drawn, in the notebook's order if it has it."""
-    files = [Path(name) for name in exports(run)]
+    files = [Path(name) for name in _own_files(run)]
     items = [("figure", file.stem) for file in files if file.suffix == ".png"]
     tables = [file for file in files if file.suffix == ".md" and file.name != _FINDINGS]
     items += [("table", file.stem) for file in tables]
@@ -106,12 +118,13 @@ def _drawn_items(run: Path) -> list[tuple[str, str]]:
 def _outputs(run: Path, kind: str, name: str) -> list[Output]:
     """What `Study` shows when it saves this figure, this table or the findings."""
     if kind != "figure":
-        return [_displayed("text/markdown", (run / f"{name}.md").read_text("utf-8"))]
+        return [_displayed("text/markdown", _inert_markdown(run / f"{name}.md"))]
     png = (run / f"{name}.png").read_bytes()
     outputs = [_displayed("image/png", base64.b64encode(png).decode())]
     pixels = int.from_bytes(png[_PNG_WIDTH])
     outputs[0]["metadata"]["image/png"] = {"width": round(SCREEN_DPI / PRINT_DPI * pixels)}
-    if (caption := run / f"{name}.caption.txt").is_file():
+    caption = run / f"{name}.caption.txt"
+    if caption.name in _own_files(run):
         outputs.append(_displayed("text/markdown", markdown_paragraph(caption.read_text("utf-8"))))
     return outputs
 

@@ -92,13 +92,42 @@ def test_every_part_of_a_nested_output_counts(output, message):
     [
         (torch.zeros_like, "only zeros"),
         (lambda x: x * math.nan, "has NaN"),
-        (lambda x: None, "returns no number"),
+        (lambda x: None, "returns no number.*gradients"),
         (lambda x: object(), "cannot be compared"),
     ],
 )
 def test_a_check_that_could_not_fail_or_pass_is_refused(first, message):
     with pytest.raises(Refused, match=f"nothing can be checked against first: .*{message}"):
         rows_of(torch.ones(4), first=first, other=first)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_inputs_that_would_pass_as_the_output_are_refused(in_place):
+    def norm(x):
+        y = torch.nn.functional.rms_norm(x, x.shape[-1:])
+        return x.copy_(y) if in_place else y
+
+    x = torch.randn(65536, generator=torch.Generator().manual_seed(0)).bfloat16() * 1.01
+    with pytest.raises(Refused, match=r"against first: input itself would pass.*scale or shift"):
+        rows_of(x.clone(), first=norm, idle=torch.clone)
+    assert rows_of(3 * x + 1, first=norm, idle=torch.clone)["idle", "latency"].status == "wrong"
+
+
+@pytest.mark.parametrize("copy", [torch.clone, torch.Tensor.bfloat16])
+def test_a_copy_or_a_cast_can_be_raced(copy):
+    assert rows_of(torch.randn(64), first=copy, other=copy)["other", "latency"].status == "ok"
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("fill", [None, -1e9, -1e4])
+def test_a_masks_values_hide_no_error_in_the_rest(dtype, fill):
+    x = torch.linspace(-1, 1, 64).to(dtype)
+    mask = torch.zeros_like(x).masked_fill(x > 0.5, fill or torch.finfo(dtype).min)
+    reference = Reference(x + mask, [dtype])
+    reference.error_of(x * (1 + torch.finfo(dtype).eps) + mask, None)
+    for wrong in (mask, x):
+        with pytest.raises(WrongResult, match="has an error of"):
+            reference.error_of(wrong, None)
 
 
 def test_only_the_right_functions_are_timed_and_each_of_the_rest_has_its_reason():

@@ -12,6 +12,12 @@ def test_a_macro_is_letters_and_its_text_stays_text():
     ]
 
 
+def test_a_tiny_number_is_a_power_of_ten():
+    macros = render_macros({"a": shown_numbers({"b": -2.59e-7, "c": "lr=1e-05"})}).splitlines()
+    assert macros[0] == r"\newcommand{\AB}{\ensuremath{-}\ensuremath{2.59\times10^{-7}}}"
+    assert macros[1] == r"\newcommand{\AC}{lr=1e-05}"
+
+
 def test_two_numbers_never_share_a_macro():
     with pytest.raises(ValueError, match="no macro name of its own"):
         render_macros({"a": {"b_c": "1"}, "a_b": {"c": "2"}})

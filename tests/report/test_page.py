@@ -196,3 +196,10 @@ def test_only_a_report_is_replaced(tmp_path, capsys):
     assert main(command) == 2
     assert "is not a report" in capsys.readouterr().err
     assert file.read_text() == "mine"
+
+
+def test_three_devices_are_listed_as_in_a_sentence(tmp_path):
+    for device in "abc":
+        write(tmp_path / device, record=RECORD | {"device": device})
+    page = write_page([tmp_path / device for device in "abc"], tmp_path / "page.html")
+    assert "measured on a, b and c" in page.read_text()

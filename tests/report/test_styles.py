@@ -205,6 +205,16 @@ def test_a_name_that_no_figure_has_is_reported(setting, verb):
         render_figure(by_labkit(words={"a": "Alpha"}), ())
 
 
+def test_a_note_in_a_figure_is_not_offered_as_a_series():
+    said = []
+    with styled(PaperStyle(rename={"zzz": "Z", "beside": "Ours"}), said.append):
+        figure = by_labkit()
+        note, name = (figure.axes[0].text(1, 1, x) for x in ("unsupported: a at 4", "beside"))
+        report.legend(figure)
+    assert name.get_text() == "Ours"
+    assert len(said) == 1 and note.get_text() not in said[0]
+
+
 @pytest.mark.parametrize("make", [by_labkit, in_new_figure, plain])
 def test_dropping_every_series_is_refused(make):
     refused = pytest.raises(ValueError, match="no series left, since the style mine drops a, b, c")

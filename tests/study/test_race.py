@@ -64,6 +64,7 @@ def test_a_race_is_an_ordinary_run_that_redraws_without_its_functions(tmp_path, 
     assert "zeros gives a wrong result at both points" in text(run, "findings.md")
     assert "float32" in text(run, "latency.caption.txt")
     assert "wall time, with warm caches" in text(run, "latency.caption.txt")
+    assert "zeros gives a wrong result" in text(run, "share_of_roof.caption.txt")
     assert r"\NormMineSpeedup}" in text(run, "numbers.tex")
     items = json.loads(text(run, "contents.json"))["items"]
     assert [item["name"] for item in items] == ["latency", "share_of_roof", "summary"]
@@ -79,7 +80,9 @@ def test_a_race_is_an_ordinary_run_that_redraws_without_its_functions(tmp_path, 
 def test_racing_again_measures_afresh_and_keeps_the_earlier_race(tmp_path):
     scale = [2]
     functions = {"torch": PAIR["torch"], "mine": lambda x: scale[0] * x}
+    functions["mine"].tolerance = 0.01
     first = run_race(functions)
+    assert first.record["tolerances"] == {"mine": 0.01}
     (first.folder / "summary.tex").write_text("edited")
     (first.folder / "notes.txt").write_text("mine")
     scale[0] = 3  # which no fingerprint of the source could see

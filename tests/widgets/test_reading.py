@@ -129,6 +129,19 @@ def test_the_start_page_has_each_question_with_its_runs_answer(workbook, first):
     assert all((workbook / link).is_file() for link in links(page))
 
 
+def test_a_runs_markdown_stays_text_and_its_links_are_not_followed(tmp_path):
+    write(run := tmp_path / "toy")
+    text = "<img src=x> ![a](b) \\\\[c](d)"
+    write_exports(run, {"findings.md": f"# toy\n\n{text}\n", "a.md": text, "linked.md": ""})
+    (tmp_path / "notes").write_text("elsewhere")
+    (run / "linked.md").unlink()
+    (run / "linked.md").symlink_to(tmp_path / "notes")
+    copy = nbformat.reads(reading_copy(built_in()["roofline"], run), 4)
+    table, findings = (markdown for _, markdown in shown(copy, "text/markdown"))
+    assert table == r"&lt;img src=x> !\[a](b) \\\[c](d)"
+    assert table in findings and table in copy.cells[0].source
+
+
 def test_every_link_of_a_new_workbooks_start_page_leads_somewhere(tmp_path):
     assert main(["init", str(tmp_path)]) == 0
     found = links((tmp_path / START).read_text())
