@@ -12,7 +12,7 @@ import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
 from ..results import Row
 from .ablation_results import CLOSEST, AblationResults, pareto_front
@@ -121,6 +121,9 @@ def _time_figure(results: AblationResults, title: str) -> Figure:
 def _pareto_figure(results: AblationResults, title: str) -> Figure:
     placed = results.placed.sort_values("value")
     labels = [results.label(name) for name in placed.index]
+    if len(results.cosines) > 1:  # on the axis, the best batches would squeeze the worst together
+        bests = zip(labels, placed["best_cosine"], strict=True)
+        labels = [f"{label} (best\N{NO-BREAK SPACE}{best:.4f})" for label, best in bests]
     is_crowded = len("".join(labels)) > _MOST_CHARACTERS
     key = [
         textwrap.fill(f"{number}. {label}", 40, subsequent_indent="     ")
@@ -147,7 +150,6 @@ def _draw_pareto(
     scale = results.scale
     x = scale * placed["value"]
     gap = (1 - placed["worst_cosine"]).clip(lower=CLOSEST)
-    least_gap = (1 - placed["best_cosine"]).clip(lower=CLOSEST)
     front = pareto_front(x, placed["worst_cosine"])
     path = [*x[front], 1.15 * x.max()], [*gap[front], gap[front].iloc[-1]]
     axes.step(*path, where="post", color=nth_style(1).color, label="Pareto front")
@@ -162,27 +164,22 @@ def _draw_pareto(
             (marker,) = axes.plot(x[name], gap[name], **look)
             marker.set_color(own_color(name) or look["color"])
     axes.hlines(gap, scale * placed["low"], scale * placed["high"], color="black", linewidth=0.6)
-    if len(results.cosines) > 1:
-        _draw_ranges(axes, x, gap, least_gap)
 
     axes.set(xscale="log", yscale="log", xlabel=f"time ({results.unit})")
-    axes.set_ylabel("cosine with the reference")
+    which = "worst cosine" if len(results.cosines) > 1 else "cosine"
+    axes.set_ylabel(f"{which} with the reference")
     axes.set_xlim(x.min() / 1.4, 1.4 * x.max())
-    axes.set_ylim(2.5 * gap.max(), least_gap.min() / 2.5)
+    margin = max(1.2, (gap.max() / gap.min()) ** 0.12)
+    axes.set_ylim(margin * gap.max(), gap.min() / margin)
     plain_log(axes.xaxis, log_steps(*axes.get_xlim()))
     bottom, top = axes.get_ylim()
     two_a_decade = 150 < bottom / top < 1000  # this axis is tall enough for more labels
     plain_log(axes.yaxis, (1, 3) if two_a_decade else log_steps(top, bottom))
+    if bottom / top < 10:  # too short for multiples of a power of ten
+        axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+        axes.yaxis.set_minor_locator(NullLocator())
     axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{1 - y:.10g}"))
     return x, gap
-
-
-def _draw_ranges(axes: Axes, x: pd.Series, worst: pd.Series, best: pd.Series) -> None:
-    """Draw a line from each variant's worst batch to a tick at its best."""
-    for name in x.index:
-        ends = [worst[name], best[name]]
-        axes.plot([x[name], x[name]], ends, ":", color="0.45", linewidth=0.6, zorder=1)
-    axes.plot(x, best, "_", color="0.4", markersize=4, label="best batch")
 
 
 def _cosine_gains(cosines: pd.DataFrame, levers: list[str]) -> tuple[pd.Series, list[str]]:

@@ -77,9 +77,9 @@ def _pareto_caption(results: AblationResults) -> tuple[str, str]:
         finding = f"No variant is faster or more accurate than {described(front[0])}."
     else:
         finding = f"The Pareto front runs from {described(front[0])} to {described(front[-1])}."
-    key = "Markers are median times, against the cosine between a result and the reference."
+    key = "Markers are median times, against the cosine with the reference."
     if (batches := len(results.cosines)) > 1:
-        key += f" Each is at the worst of up to {batches} batches, with a dotted line to the best."
+        key = f"Markers are median times, at the worst cosine of up to {batches} batches."
     return finding, key + " The vertical axis is logarithmic in one minus the cosine."
 
 
@@ -88,15 +88,13 @@ def _effects_caption(results: AblationResults) -> tuple[str, str]:
     best = speedups.idxmax()
     finding = f"Alone, the best lever, {_named(results, best)}, runs at {speedups[best]:.2f}× "
     finding += f"the speed of {_named(results, 'base')}."
-    key = "(a) Each lever's speed-up"
-    key += ", with its 95% interval." if results.levers["low"].notna().any() else "."
-    key += " (b) Its change to the cosine with the reference"
-    if len(results.cosines) > 1:
-        key += ", in the worst batch; n is the number of batches"
-    key += "."
+    key = "(a) Speed-ups"
+    key += ", with 95% intervals." if results.levers["low"].notna().any() else "."
+    key += " (b) Change in the cosine with the reference"
+    key += ", in the worst of n batches." if len(results.cosines) > 1 else "."
     if len(results.interactions):
         key += (
-            " (c) A pair's speed-up over the product of its two levers' own."
-            " A value in brackets is not shown to differ from 1."
+            " (c) A pair's speed-up over the product of its levers' own,"
+            " in brackets if indistinguishable from 1."
         )
     return finding, key

@@ -37,6 +37,13 @@ def test_a_variant_is_placed_at_its_worst_batch():
     assert cosines == pytest.approx([0.9, 0.95, 0.98])
 
 
+def test_the_best_batches_are_in_the_key_and_do_not_stretch_the_axis():
+    batches = pd.DataFrame({"base": [0.98, 0.99999], "ours": [0.99, 0.999]})
+    (axes,) = report.ablation_figures(ROWS, cosines=batches)["pareto"].axes
+    assert min(axes.get_ylim()) > 0.005
+    assert "ours (best 0.9990)" in " ".join(" ".join(x.get_text() for x in axes.texts).split())
+
+
 def test_cosines_without_times_draw_nothing():
     cosine_rows = [row for row in ROWS if row.metric == "cosine"]
     assert report.ablation_figures(cosine_rows) == {}

@@ -10,6 +10,8 @@ from labkit.equilibrium import LEVERS, load_block
 from labkit.equilibrium.exact import flat
 from labkit.report import PaperStyle, significant, styled
 from labkit.results import read_run
+from labkit_studies.speed_levers import findings
+from labkit_studies.speed_levers.results import Results
 from labkit_studies.speed_levers.words import label, phrase
 
 FOLDER = ROOT / "figures" / "h100" / "speed_levers"
@@ -33,7 +35,7 @@ def test_the_shipped_block_is_the_one_that_was_measured(run):
 
 def test_tuned_is_compared_with_the_fastest_peer_first(run):
     ratio = values(run, "implicit_tuned", "latency").item() / values(run, "tuned", "latency").item()
-    assert NUMBERS["fastest_peer"] == "implicit tuned"
+    assert findings.numbers(Results(run))["fastest_peer"] == "tuned implicit"
     assert NUMBERS["tuned_over_fastest_peer"] == significant(ratio)
     low, high = NUMBERS["tuned_over_fastest_peer_low"], NUMBERS["tuned_over_fastest_peer_high"]
     assert float(low) < ratio < float(high)

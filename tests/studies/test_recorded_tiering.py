@@ -70,9 +70,8 @@ def test_the_shapes_are_said_to_be_those_that_were_tuned_on(run):
     numbers = json.loads((FOLDER / "numbers.json").read_text())
     assert numbers["shapes_tuned_on"] == numbers["shapes"] == "6"
     assert "held_out_speedup" not in numbers
-    for name in ("summary.md", "latency.md"):
-        assert "tuned on 6 of the 6 shapes" in (FOLDER / name).read_text()
-    assert "On the 6 shapes that labkit's tiles were tuned on" in answer(run)
+    assert "tuned on all 6 shapes" in Results(run).setting
+    assert "On the 6 shapes that the tiles were tuned on" in answer(run)
 
 
 def test_the_lead_shrinks_with_length(run):
@@ -117,7 +116,7 @@ def test_a_style_renames_a_rung_and_no_gain_is_shown_over_one_that_it_drops(run)
     names = [tick.get_text() for tick in first.get_yticklabels()]
     assert names[3:6] == ["torch.compile", "dependent launch", "Ours"]
     assert {"658 (2.56×)", "299"} <= {text.get_text() for text in first.texts}
-    assert "Ours adds the hints" in caption
+    assert "The hints come with Ours" in caption
 
 
 def test_the_labels_of_wide_intervals_stay_inside_their_panel(run):
@@ -132,7 +131,9 @@ def test_the_labels_of_wide_intervals_stay_inside_their_panel(run):
         assert panel.bbox.count_contains(text.get_window_extent().corners()) == 4
 
 
-def test_a_speedup_whose_intervals_include_one_is_no_difference(run):
+def test_a_wide_interval_around_one_is_inconclusive(run):
     noisy = replace(run, results=run.results.assign(low=run.results["value"] / 4))
-    assert "do not show to be a difference" in findings.speedup(Results(noisy))
-    assert "difference" not in findings.speedup(Results(run))
+    assert "inconclusive" in findings.speedup(Results(noisy))
+    assert "inconclusive" in findings.worth_of_hints(Results(noisy))
+    assert "no measurable difference" not in answer(noisy)
+    assert "inconclusive" not in answer(run)

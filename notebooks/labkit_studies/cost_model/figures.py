@@ -26,6 +26,7 @@ from labkit.report import (
     shown_series,
     significant,
 )
+from labkit.report.thousands import grouped_span
 
 from . import findings
 from .results import (
@@ -74,12 +75,13 @@ def accuracy(results: Results) -> tuple[Figure, str]:
         figure.set_layout_engine("constrained", hspace=0.08)
         report.legend(figure)
 
-    errors = [f"{percent(mean_error(x))} for {TITLES[m]}" for m, x in results.held_out.items()]
-    baselines = [percent(mean_error(results.held_out[m], "uncalibrated")) for m in TIMES]
+    tables = {metric: x[x["model"].isin(models)] for metric, x in results.held_out.items()}
+    errors = [f"{percent(mean_error(x))} for {TITLES[m]}" for m, x in tables.items() if len(x)]
+    baselines = shown_series(["uncalibrated"], BASELINES)
     caption = paragraph(
-        f"Over all points held out from the calibration, the mean error is {listed(errors)}.",
-        f"Uncalibrated, the two times are off by {listed(baselines)}.",
-        "Each marker is one batch size, context and setting of the levers.",
+        f"Held out from the calibration, the mean error is {listed(errors)}." if errors else "",
+        _baseline_errors([tables[metric] for metric in TIMES], baselines),
+        "Each marker is one batch size, context and lever setting.",
         "A perfect prediction lies on the diagonal.",
         _stars(models),
         results.method,
@@ -136,12 +138,41 @@ def errors(results: Results) -> tuple[Figure, str]:
         report.legend(figure)
 
     caption = paragraph(
-        findings.answer(results),
-        "Each marker is one held-out point, and lies right of zero if its prediction is too high.",
+        _errors_finding(results, models, names),
+        "Each marker is one held-out point. Right of zero, its prediction is too high.",
         _stars(models),
         results.method,
     )
     return figure, caption
+
+
+def _errors_finding(results: Results, models: list[str], names: list[str]) -> str:
+    """Give the errors of the series that are drawn, on the models that were held out most."""
+    untuned = [model for model in models if model not in TUNED_MODELS]
+    tables = []
+    for metric in TIMES:
+        table = results.held_out[metric]
+        series = table["levered"].map({False: "predicted", True: "predicted_levers"})
+        tables.append(table[table["model"].isin(untuned or models) & series.isin(names)])
+    if any(table.empty for table in tables):
+        return ""
+    each = [f"{percent(mean_error(x))} in {TITLES[m]}" for m, x in zip(TIMES, tables, strict=True)]
+    whose = "models that were tuned on"
+    if untuned:
+        whose = f"{listed(map(series_label, untuned))}, held out from the tuning too"
+    return paragraph(
+        f"Over {len(tables[0])} points of {whose}, the prediction's mean error is {listed(each)}.",
+        _baseline_errors(tables, [name for name in names if name in BASELINES]),
+    )
+
+
+def _baseline_errors(tables: list[pd.DataFrame], baselines: list[str]) -> str:
+    """Give the errors of the strongest of `baselines`. `tables` has one for each time."""
+    if not baselines or any(table.empty for table in tables):
+        return ""
+    best = min(baselines, key=lambda name: sum(mean_error(x, name) for x in tables))
+    each = [percent(mean_error(table, best)) for table in tables]
+    return f"The times of the {series_label(best, BASELINES)} are off by {listed(each)}."
 
 
 def _errors_panel(ax: Axes, table: pd.DataFrame, models: list[str], names: list[str]) -> None:
@@ -173,7 +204,7 @@ def _starred(model: str) -> str:
 def _stars(models: list[str]) -> str:
     if not set(models) & set(TUNED_MODELS):
         return ""
-    return "A star marks a model on which the form of the fit was tuned."
+    return "The fit's form was tuned on the starred models."
 
 
 def levers(results: Results) -> tuple[Figure, str]:
@@ -200,15 +231,16 @@ def levers(results: Results) -> tuple[Figure, str]:
 
     each = []
     for metric, table in results.levers.items():
-        error = (table["predicted"] / table["measured"] - 1).abs().mean()
+        shown = table[table.index.get_level_values("kv_bytes").map(_kv_series).isin(names)]
+        error = (shown["predicted"] / shown["measured"] - 1).abs().mean()
         each.append(f"{percent(100 * error)} in {TITLES[metric]}")
     caption = paragraph(
-        f"Over all settings of the levers, the prediction's mean error is {listed(each)}.",
-        "Markers are measured, and the dash at each is its prediction.",
-        "Left: tensor trains in place of dense linear layers, at each precision of the KV cache.",
-        "Right: the share of the tokens on which the dense feed-forward layers run.",
+        f"Over the levers' settings, the mean error is {listed(each)}." if names else "",
+        "Markers are measured, and dashes predicted.",
+        "Left: tensor trains in place of dense linear layers, by KV precision.",
+        "Right: the share of tokens on which the dense feed-forward layers run.",
         f"The model is {describe_focus(points)}.",
-        "The form of the fit was tuned on it." if points["model"].isin(TUNED_MODELS).any() else "",
+        "The fit's form was tuned on it." if points["model"].isin(TUNED_MODELS).any() else "",
         results.method,
     )
     return figure, caption
@@ -268,17 +300,24 @@ def energy(results: Results) -> tuple[Figure, str]:
         report.legend(figure)
 
     each = [f"{percent(errors[x].abs().mean())} for the {series_label(x, LEVELS)}" for x in others]
-    span = report.span_of(table[best])
+    span = grouped_span(table[best])
     caption = paragraph(
         f"By the {series_label(best, LEVELS)}, a decoded token takes {span} mJ.",
         f"The lower panel shows the difference from that, whose mean size is {listed(each)}."
         if others
         else "",
-        "Levels 1 and 2 are estimates. Levels 3 and 4 are measured, and include idle power.",
+        _measured_levels(levels),
         f"Each marker is one held-out point, with its own model, context and levers, on "
         f"{results.machine}.",
     )
     return figure, caption
+
+
+def _measured_levels(levels: list[str]) -> str:
+    measured = [series_label(x, LEVELS) for x in levels if x in ("level_3", "level_4")]
+    if not measured:
+        return "These are estimates."
+    return f"Measurements, which include idle power, come only from the {listed(measured)}."
 
 
 def breakdown(results: Results) -> tuple[Figure, str]:
@@ -304,13 +343,15 @@ def breakdown(results: Results) -> tuple[Figure, str]:
     largest = [
         f"{series_label(phase, PHASES)} spends {row.max():.0f}% "
         f"{findings.describe_subsystem(row.idxmax())}"
-        for phase, row in shares.iterrows()
+        for phase, row in shares.filter(names).iterrows()
     ]
     focus = describe_focus(results.run.rows("wall_time", suite="breakdown"))
     caption = paragraph(
         f"Of its time under the profiler, {listed(largest)}.",
         "Idle time is the gaps between kernels, which the profiler widens where the host sets the "
-        "pace.",
+        "pace."
+        if "idle" in names
+        else "",
         f"The trace is of one prefill and {results.steps} decode steps of {focus}, on "
         f"{results.machine}.",
     )

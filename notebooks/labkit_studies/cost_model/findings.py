@@ -1,4 +1,4 @@
-"""The findings and the headline numbers of the `cost_model` study, and what its captions share."""
+"""The findings and the headline numbers of the `cost_model` study."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from collections.abc import Iterator
 import pandas as pd
 
 from labkit.cost import CostModel
-from labkit.report import listed, paragraph, series_label, significant, span_of
+from labkit.report import listed, paragraph, series_label, significant
+from labkit.report.thousands import grouped, grouped_span
 
 from .points import LEVERS, NO_LEVERS, POINT
 from .results import (
@@ -74,7 +75,7 @@ def answer(results: Results) -> str:
     if results.untuned_models:
         tables = [table.query("not tuned_on") for table in tables]
         held_from = "both the calibration and the tuning"
-    models = listed(results.untuned_models or results.tuned_models)
+    models = listed(map(series_label, results.untuned_models or results.tuned_models))
     baseline = min(BASELINES, key=lambda name: sum(mean_error(x, name) for x in tables))
     text = (
         f"On {results.machine}, the calibrated model predicts time per output token with a mean "
@@ -91,7 +92,8 @@ def answer(results: Results) -> str:
 def tuning(results: Results) -> str:
     if not results.tuned_models:
         return ""
-    return f"The form of the fit was tuned on other points of {listed(results.tuned_models)}."
+    models = listed(map(series_label, results.tuned_models))
+    return f"The form of the fit was tuned on other points of {models}."
 
 
 def _both_errors(tables: list[pd.DataFrame], variant: str) -> str:
@@ -121,7 +123,7 @@ def _roofline(results: Results) -> str:
     ]
     for metric, table in zip(TIMES, tables, strict=True):
         errors = _plain_roofline_errors(table)
-        each = [f"{percent(error)} for {model}" for model, error in errors.items()]
+        each = [f"{percent(error)} for {series_label(model)}" for model, error in errors.items()]
         if each:
             span = f"between {each[0]} and {each[-1]}" if len(each) > 1 else each[0]
             sentences.append(f"With no lever moved, its error in {TITLES[metric]} is {span}.")
@@ -176,7 +178,7 @@ def _worst_and_interval(results: Results, metric: str) -> str:
     return (
         f"The worst prediction of {TITLES[metric]} is {percent(worst_error(table))} {direction}, "
         f"for {describe_point(worst[POINT])}. The 95% interval typically spans a factor of "
-        f"{significant(factor)} to either side of the prediction, and holds {inside} of the "
+        f"{grouped(factor)} to either side of the prediction, and holds {inside} of the "
         f"{len(table)} measurements."
     )
 
@@ -187,11 +189,11 @@ def _coverage(results: Results) -> str:
     longest_seconds = results.held_out["ttft"]["measured"].max() / 1e6
     largest_gib = results.held_out["peak_memory"]["measured"].max() / 2**30
     return (
-        f"The test covers {_points(len(table))}, at batch {span_of(table['batch_size'])} and "
-        f"context {span_of(table['context'])}. A lever (tensor-train rank, active share or KV "
+        f"The test covers {_points(len(table))}, at batch {grouped_span(table['batch_size'])} and "
+        f"context {grouped_span(table['context'])}. A lever (tensor-train rank, active share or KV "
         f"precision) is moved at {table['levered'].sum()} of them, and all three at "
-        f"{len(all_three)}. The longest prefill took {significant(longest_seconds)} s, and the "
-        f"largest point needed {significant(largest_gib)} GiB."
+        f"{len(all_three)}. The longest prefill took {grouped(longest_seconds)} s, and the "
+        f"largest point needed {grouped(largest_gib)} GiB."
     )
 
 
@@ -210,8 +212,8 @@ def _allocator(results: Results) -> str:
     extra = allocated - tensors["measured"]
     error = ((tensors["predicted"] + workspaces) / allocated - 1).abs()
     return (
-        f"The allocator's own peak is {span_of(extra, 2**-20)} MiB above what tensors ask for. "
-        f"With {significant(workspaces / 2**20)} MiB added for cuBLAS's workspaces, from torch's "
+        f"The allocator's own peak is {grouped_span(extra, 2**-20)} MiB above what tensors ask "
+        f"for. With {grouped(workspaces / 2**20)} MiB added for cuBLAS's workspaces, from torch's "
         f"defaults, it is predicted within {error.mean():.2%} on average and {error.max():.2%} at "
         "worst."
     )
@@ -221,7 +223,7 @@ def _sensors(results: Results) -> str:
     sensors = results.by_variant("held_out", "energy", "level_3", "level_4")
     if sensors.empty:
         return ""
-    ratio = span_of(sensors["level_3"] / sensors["level_4"])
+    ratio = grouped_span(sensors["level_3"] / sensors["level_4"])
     return f"Sampled power gives {ratio} times the energy that the counter does."
 
 
@@ -231,12 +233,12 @@ def _calibration(results: Results) -> str:
     for seen in run.rows("shapes_seen").itertuples():
         subject = "The calibration" if seen.source == "new" else "The saved calibration"
         sentences.append(
-            f"{subject} took {significant(run.value('calibration_time'))} s, for "
-            f"{run.value('operations'):.0f} operations and {run.value('decoders'):.0f} decoders. "
+            f"{subject} took {grouped(run.value('calibration_time'))} s, for "
+            f"{run.value('operations'):,.0f} operations and {run.value('decoders'):.0f} decoders. "
             f"It timed {int(seen.value) or 'none'} of the test models' {seen.n:.0f} weight shapes."
         )
     for us in run.rows("prediction_time")["value"]:
-        sentences.append(f"A prediction takes {significant(us / 1e3, 2)} ms on the host.")
+        sentences.append(f"A prediction takes {grouped(us / 1e3, 2)} ms on the host.")
     return paragraph(*sentences)
 
 
@@ -296,8 +298,8 @@ def _breakdown(results: Results) -> Iterator[str]:
     profiled = pd.Series([100 * share["profiled"] for _, share in sums])
     each = [f"{share['unprofiled']:.1%} for {series_label(phase, PHASES)}" for phase, share in sums]
     yield (
-        f"The parts of a breakdown sum to {span_of(profiled, unit='%')} of the profiled run's wall "
-        "time. Of the time without the profiler, which is the real test, they sum to "
+        f"The parts of a breakdown sum to {grouped_span(profiled, unit='%')} of the profiled "
+        "run's wall time. Of the time without the profiler, which is the real test, they sum to "
         f"{listed(each)}."
     )
 
@@ -314,19 +316,20 @@ def capitalized(text: str) -> str:
 
 def _transformers(results: Results) -> str:
     variants = ("eager", "transformers")
+    ours = series_label("labkit")
     each = []
     for metric in TIMES:
         table = results.by_variant("transformers", f"{metric}_wall", *variants, keys=_FOCUS)
         for _, ms in (table / 1e3).iterrows():
             each.append(
-                f"{TITLES[metric]} is {significant(ms['eager'])} ms for labkit and "
-                f"{significant(ms['transformers'])} ms for transformers"
+                f"{TITLES[metric]} is {grouped(ms['eager'])} ms for {ours} and "
+                f"{grouped(ms['transformers'])} ms for transformers"
             )
     if not each:
         return ""
     version = results.run.record["versions"].get("transformers") or "(version not recorded)"
     focus = describe_focus(results.run.rows("ttft_wall", suite="transformers"))
     return (
-        f"The predictions are for labkit's decoder, and not for that of transformers {version}. "
+        f"The predictions are for {ours}'s decoder, and not for that of transformers {version}. "
         f"Run eagerly on {focus}, {', and '.join(each)}."
     )

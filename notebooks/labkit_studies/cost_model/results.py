@@ -133,7 +133,7 @@ def moved_levers(rank: int, active_share: float, kv_bytes: float) -> list[str]:
 def describe_point(point: Sequence) -> str:
     """Put the values of `POINT` into words."""
     model, batch_size, context, *levers = point
-    text = f"{model} at batch {batch_size} and context {context}"
+    text = f"{report.series_label(model)} at batch {batch_size:,} and context {context:,}"
     moved = moved_levers(*levers)
     return f"{text}, with {listed(moved)}" if moved else text
 
@@ -141,4 +141,5 @@ def describe_point(point: Sequence) -> str:
 def describe_focus(table: pd.DataFrame) -> str:
     """Name the model and the sizes that all the rows of `table` share."""
     first = table.reset_index().iloc[0]
-    return f"{first['model']} at batch {first['batch_size']} and context {first['context']}"
+    model = report.series_label(first["model"])
+    return f"{model} at batch {first['batch_size']:,} and context {first['context']:,}"

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
-from labkit.report import listed, paragraph, series_label, significant
+from labkit.report import listed, paragraph, series_label
+from labkit.report.thousands import grouped
 
-from . import findings
 from .mix import ALL
 from .results import Results, logit
 
@@ -36,9 +36,11 @@ def accuracy_by_step(results: Results, variant: str) -> str:
             f"{overall.iloc[-1]:.1%} after step {overall.index[-1]}."
         )
     agreement = ""
-    if {"tiered", results.peer} <= set(shares):
+    if {"tiered", results.peer} <= set(shares) and results.are_shown("tiered", results.peer):
         gap = 100 * (shares["tiered"] - shares[results.peer]).abs().max()
-        agreement = f"The baseline's curves are within {gap:.1f} percentage points of these."
+        agreement = (
+            f"The curves of {results.phrase(results.peer)} are within {gap:.1f} percentage points."
+        )
     return paragraph(
         finding,
         f"Each marker is the share of a grade that {results.phrase(variant)} has right after that "
@@ -68,38 +70,45 @@ def batch_sizes(results: Results) -> str:
     peaks = []
     for name in ("early_exit", results.halting_peer, results.peer):
         rates = results.run.values("batch_throughput", "batch_size", variant=name)
-        if len(rates):
-            peaks.append(f"at batch {rates.idxmax():,} for {results.phrase(name)}")
+        if len(rates) and results.are_shown(name):
+            peaks.append(f"{rates.idxmax():,} for {results.phrase(name)}")
     waits_us = results.run.values("latency_p50", "batch_size", variant="early_exit").sort_index()
     wait = ""
-    if len(waits_us) > 1:
+    if len(waits_us) > 1 and results.are_shown("early_exit"):
         first, last = (
-            f"{significant(waits_us[size] / 1e3)} ms at batch {size:,}"
+            f"{grouped(waits_us[size] / 1e3)} ms at batch {size:,}"
             for size in waits_us.index[[0, -1]]
         )
         wait = f"The median latency of {results.phrase('early_exit')} goes from {first} to {last}."
     return paragraph(
-        f"Throughput is highest {listed(peaks)}." if peaks else "",
+        f"Throughput peaks at batch {listed(peaks)}." if peaks else "",
         wait,
-        "Each marker is from one warm run, by the wall clock, and has no interval. Latency is the "
-        "time from a puzzle's taking a slot to its result, and its markers are medians.",
+        "Each marker is one warm run, by the wall clock. Latency runs from taking a slot to the "
+        "result.",
         results.setting,
     )
 
 
 def tradeoff(results: Results) -> str:
-    bars = sweep = ""
+    bars = steps = sweep = ""
     if results.timed:
-        bars = "In (a), a bar is the median of warm runs by the wall clock, with its 95% interval."
+        bars = "(a) Medians of warm runs, by the wall clock, at each best batch size."
     last = results.value("fixed_steps", results.peer)
     fewest = results.value("fixed_steps", f"{results.peer}_fewest")
-    if results.timed and pd.notna(last):
-        bars += f" There are {last:.0f} steps in all, and {fewest:.0f} keep the accuracy."
-    if results.has("threshold_throughput"):
-        sweep = (
-            f"In (b), {results.phrase('early_exit')} stops at the Q logit that is written beside "
-            "each marker, and the accuracy has its 95% interval."
+    if results.timed and pd.notna(last) and results.are_shown(f"{results.peer}_fewest"):
+        steps = f"Of {last:.0f} steps, {fewest:.0f} keep the accuracy."
+    if results.has("threshold_throughput") and results.are_shown("early_exit"):
+        sweep = f"(b) Separate runs of {results.phrase('early_exit')}, labelled by Q logit."
+    return paragraph(*_gains(results), bars, steps, sweep, "Intervals are 95%.", results.setting)
+
+
+def _gains(results: Results) -> Iterator[str]:
+    ratio = results.over_halting("early_exit").text(".2f", "×")
+    if ratio and results.are_shown("early_exit", results.halting_peer):
+        yield (
+            f"Against the strongest peer, {results.phrase(results.halting_peer)}, "
+            f"{results.phrase('early_exit')} reaches {ratio} the throughput."
         )
-        if "early_exit" in results.timed:
-            sweep += " The dashed line is its throughput in (a), which was timed apart."
-    return paragraph(findings.speed(results), bars, sweep, results.setting)
+    gain = results.value("speedup", results.halting_peer)
+    if pd.notna(gain) and results.are_shown(results.peer, results.halting_peer):
+        yield f"Halting alone gives {gain:.2f}×."

@@ -31,9 +31,9 @@ from labkit.report import (
     style_of,
     two_panels,
 )
+from labkit.report.thousands import grouped
 
 from . import captions
-from .findings import rate
 from .results import Results, logit, percent
 
 _CLUE, _RIGHT, _WRONG = range(3)  # the kinds of cell, in the order of their shades
@@ -69,8 +69,9 @@ def example(
 
 def accuracy_by_step(results: Results) -> tuple[Figure, str]:
     """The share of each grade that is right after each step. The two models would coincide."""
-    has_labkit = len(results.run.rows("step_accuracy", variant="tiered"))
-    variant = "tiered" if has_labkit else results.peer
+    variants = ["tiered", results.peer]
+    measured = [name for name in variants if len(results.run.rows("step_accuracy", variant=name))]
+    variant, *_ = shown_series(measured, results.labels) or measured or variants
     figure = _by_step(results, "step_accuracy", variant, "solved exactly (%)")
     return figure, captions.accuracy_by_step(results, variant)
 
@@ -174,7 +175,7 @@ def _draw_variants(ax: Axes, results: Results) -> None:
         ax.annotate(text, (0, place - 0.15), (2, 2), textcoords="offset points", size="small")
         end = np.fmax(speed.value, speed.high), place
         look: dict[str, Any] = {"textcoords": "offset points", "va": "center", "size": "small"}
-        ax.annotate(rate(speed.value), end, (3, 0), **look)
+        ax.annotate(grouped(speed.value), end, (3, 0), **look)
     ax.set(xlabel="puzzles a second", yticks=[], ylim=(len(names) - 0.6, -0.8))
     ax.margins(x=0.22)
     _rate_axis(ax)

@@ -1,6 +1,6 @@
 """The sentences and the headline numbers of `hrm_sudoku`.
 
-A function returns no text where the run lacks its rows. The figures' captions quote some of them.
+A function returns no text where the run lacks its rows.
 """
 
 from __future__ import annotations
@@ -10,7 +10,8 @@ from typing import Any
 
 import pandas as pd
 
-from labkit.report import listed, paragraph, series_label, significant
+from labkit.report import listed, paragraph, series_label
+from labkit.report.thousands import grouped
 
 from .results import Results, logit, percent
 
@@ -19,8 +20,9 @@ def sentences(results: Results) -> Iterator[str]:
     """Yield each finding for which the run has the rows. The first is the study's answer."""
     paragraphs = [
         paragraph(
-            speed(results) or "This run lacks the timed runs that tell what halting saves.",
+            _speed(results) or "This run lacks the timed runs that tell what halting saves.",
             _solved(results),
+            _scope(results),
             results.caveat,
         ),
         _by_grade(results),
@@ -58,7 +60,7 @@ def numbers(results: Results) -> dict[str, Any]:
     return found
 
 
-def speed(results: Results) -> str:
+def _speed(results: Results) -> str:
     """What halting gains on the baseline itself, and then labkit against that baseline."""
     found = []
     if gain := results.estimate("speedup", results.halting_peer).text(".2f", "×"):
@@ -70,7 +72,7 @@ def speed(results: Results) -> str:
         found.append(
             f"Against the strongest peer, which is {results.phrase(results.halting_peer)}, "
             f"{results.phrase('early_exit')} reaches {ratio} the throughput: "
-            f"{rate(results.value('throughput', 'early_exit'))} puzzles a second."
+            f"{grouped(results.value('throughput', 'early_exit'))} puzzles a second."
         )
     if found:
         found.append("Each runs at its best batch size, and a range in brackets is a 95% interval.")
@@ -88,6 +90,15 @@ def _solved(results: Results) -> str:
     return f"Of the {count:,.0f} test puzzles, {listed(shares)}."
 
 
+def _scope(results: Results) -> str:
+    if not (results.grades and results.has("accuracy")):
+        return ""
+    return (
+        f"These puzzles are graded {listed(map(series_label, results.grades))}. Harder puzzles "
+        "were not tested in this run, and far fewer of them may be solved."
+    )
+
+
 def _by_grade(results: Results) -> str:
     each = []
     for grade in results.grades:
@@ -102,20 +113,15 @@ def _by_grade(results: Results) -> str:
     )
 
 
-def rate(per_second: float) -> str:
-    """Write a throughput, with commas between its thousands."""
-    return f"{per_second:,.0f}" if per_second >= 1000 else significant(per_second)
-
-
 def _energy(results: Results) -> Iterator[str]:
     ours = 1e3 * results.value("energy", "early_exit")
     if pd.isna(ours):
         return
-    yield f"A puzzle costs {results.phrase('early_exit')} {significant(ours)} mJ of energy."
+    yield f"A puzzle costs {results.phrase('early_exit')} {grouped(ours)} mJ of energy."
     for name in (results.halting_peer, results.peer):
         if pd.notna(theirs := 1e3 * results.value("energy", name)):
             yield (
-                f"It costs {results.phrase(name)} {significant(theirs)} mJ, which is "
+                f"It costs {results.phrase(name)} {grouped(theirs)} mJ, which is "
                 f"{theirs / ours:.2f}× as much."
             )
 
@@ -132,16 +138,16 @@ def _shares_of_gain(results: Results) -> Iterator[str]:
         f"{gain['early_exit']} the throughput."
     )
     yield (
-        f"Without halting, labkit reaches {gain['tiered']}, and the baseline reaches "
-        f"{gain[f'{peer}_fewest']} if it stops every puzzle at {stop}."
+        f"Without halting, {results.phrase('tiered')} reaches {gain['tiered']}, and the baseline "
+        f"reaches {gain[f'{peer}_fewest']} if it stops every puzzle at {stop}."
     )
     last_step = results.value("fixed_steps", peer)
     mean_step = results.value("mean_steps", "early_exit")
     predicted = results.value("speedup", "tiered") * last_step / mean_step
     if pd.notna(predicted):
         yield (
-            f"labkit's own gain and the mean halting step together predict {predicted:.2f}×, "
-            "which leaves out the slots that stand empty at the end of a run."
+            f"The gain of {results.phrase('tiered')} and the mean halting step together predict "
+            f"{predicted:.2f}×, which leaves out the slots that stand empty at the end of a run."
         )
 
 
@@ -217,9 +223,9 @@ def _memory(results: Results) -> Iterator[str]:
     streams = results.side_by_side(metrics, "count")
     if streams.empty:
         return
-    setup_mib = significant(streams["setup_memory"].max() / 2**20)
+    setup_mib = grouped(streams["setup_memory"].max() / 2**20)
     yield f"Setting up {results.phrase('early_exit')} takes {setup_mib} MiB at its peak."
     for count, _, more, per_second in streams.itertuples():
-        pace = "" if pd.isna(per_second) else f" runs at {rate(per_second)} a second, and"
+        pace = "" if pd.isna(per_second) else f" runs at {grouped(per_second)} a second, and"
         extra = f"{more:,.0f} bytes" if more else "nothing"
         yield f"A stream of length {count:,.0f}{pace} allocates {extra} more."

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from labkit.report import listed, paragraph, series_label
+from labkit.report import listed, paragraph, series_label, shown_series
 from labkit.results import Run
 
 from .mix import ALL
@@ -15,15 +15,15 @@ _LABELS = {
     "{peer}": "{baseline}, all steps",
     "{peer}_fewest": "{baseline}, fewest steps",
     "{peer}_early_exit": "{baseline}, halting",
-    "tiered": "labkit, all steps",
-    "early_exit": "labkit, halting",
+    "tiered": "{ours}, all steps",
+    "early_exit": "{ours}, halting",
 }
 _PHRASES = {
     "{peer}": "{baseline} with all steps",
     "{peer}_fewest": "{baseline} with the fewest steps",
     "{peer}_early_exit": "{baseline} with halting",
-    "tiered": "labkit with all steps",
-    "early_exit": "labkit with halting",
+    "tiered": "{ours} with all steps",
+    "early_exit": "{ours} with halting",
 }
 
 
@@ -70,6 +70,10 @@ class Results:
         label = self.label(variant)
         return self._phrases[variant] if label == self.labels[variant] else label
 
+    def are_shown(self, *variants: str) -> bool:
+        """Whether the style keeps all these variants, so that a caption may speak of them."""
+        return len(shown_series(variants, self.labels)) == len(variants)
+
     def has(self, *metrics: str) -> bool:
         """Whether the run has a value of any of these metrics."""
         return any(len(self.run.rows(metric)) for metric in metrics)
@@ -103,15 +107,15 @@ class Results:
 
     def _caveat(self) -> str:
         if not self.on_gpu:
-            return "On this device, labkit runs torch's own operations."
+            return "Here, every variant runs torch's own operations."
         if self.parameters["checkpoint"]:
             return ""
-        return "labkit's tiles were tuned for this model, so its shape is not held out."
+        return "Tiles were tuned on this model's shape."
 
 
 def _names(templates: dict[str, str], peer: str, baseline: str) -> dict[str, str]:
     return {
-        variant.format(peer=peer): words.format(baseline=baseline)
+        variant.format(peer=peer): words.format(baseline=baseline, ours=series_label("labkit"))
         for variant, words in templates.items()
     }
 

@@ -12,7 +12,6 @@ from matplotlib.figure import Figure
 from labkit.report import (
     COLUMN_IN,
     PAGE_IN,
-    RESOLUTION,
     current_style,
     draw_bars,
     draw_points,
@@ -23,15 +22,15 @@ from labkit.report import (
     plain_log,
     select,
     shown_series,
-    significant,
     style_of,
     two_panels,
 )
+from labkit.report.thousands import grouped
 
 from . import findings
 from .results import MIB, POINT, POINT_LABEL, Results
 from .variants import LADDER
-from .words import LABELS, label, phrase
+from .words import LABELS, are_shown, label, phrase
 
 _MOST_ROWS = 3  # of the ablation's panels, so that it stays on a page
 _THREE_PANELS_IN = 6.5  # the least width of a page that holds three of them side by side
@@ -49,12 +48,13 @@ def benchmark_comparison(results: Results) -> tuple[Figure, str]:
             levels.axhline(1, color="black", linewidth=0.6)
             levels.margins(y=0.12)
         legend(figure)
+    speedup = findings.speedup(results) if are_shown(*results.pair) else ""
     caption = paragraph(
-        findings.speedup(results),
-        findings.level_speedups(results),
-        "Markers are medians of device time, or in (b) their ratios. Their 95% intervals are "
-        "often smaller than the marker. The line in (b) marks equal speed.",
-        results.setting,
+        speedup,
+        "Panel (b) is over the strongest baseline.",
+        findings.level_speedups(results, briefly=True) if are_shown(*_LEVELS) else "",
+        "Markers are median device times or their ratios, with 95% intervals.",
+        results.conditions if speedup else results.setting,  # `speedup` says what was tuned on
     )
     return figure, caption
 
@@ -80,8 +80,10 @@ def memory_analysis(results: Results) -> tuple[Figure, str]:
         _draw_probe(bandwidth, results, "bandwidth")
         bandwidth.set(title="(f) Read probe", ylabel="bandwidth (GB/s)")
         legend(figure)
+    shown = shown_series(results.pair, LABELS)
+    residency = findings.residency(results, shown) if "tiered" in shown else ""
     caption = paragraph(
-        findings.residency(results) or findings.peak_memory(results),
+        residency or (findings.peak_memory(results) if shown == results.pair else ""),
         _source_of_misses(results),
         _probe_key(results),
         results.setting,
@@ -117,12 +119,13 @@ def ablation(results: Results) -> tuple[Figure, str]:
         for ax in axes.flat[len(shapes) :]:
             ax.set_axis_off()
         figure.supxlabel("latency of one ACT step (µs)", size="medium")
+    shows_hints = are_shown("dependent_launch", "tiered")
     caption = paragraph(
-        findings.worth_of_hints(results),
-        findings.source_of_gain(results),
-        f"Each row adds one lever to the rung before it, and {phrase('tiered')} adds the hints. A "
-        "marker is the median device time, with a 95% interval that is often smaller than it. In "
-        "brackets is the speed over the row above, or ≈1 if its interval comes within 1% of 1.",
+        findings.worth_of_hints(results, briefly=True) if shows_hints else "",
+        "Each row adds one lever.",
+        f"The hints come with {phrase('tiered')}." if "tiered" in names else "",
+        "Markers are median device times, with 95% intervals. Brackets give the speed over the row "
+        "above, and ≈1 is no measurable difference.",
         subset,
         results.setting,
     )
@@ -161,19 +164,17 @@ def _source_of_misses(results: Results) -> str:
     if rows.empty:
         return ""
     if (rows["label"] == "SIMULATED").any():
-        return "The misses in (d) and (e) are simulated."
-    return "The misses in (d) and (e) are from hardware counters, and have no interval."
+        return "Misses are simulated."
+    return "Misses are from hardware counters."
 
 
 def _probe_key(results: Results) -> str:
     sizes = results.run.values("working_set", "variant")
-    if sizes.empty:
+    tiers = shown_series(sizes.index, LABELS)
+    if not tiers:
         return ""
-    each = [f"{significant(size / MIB)} MiB for {label(str(tier))}" for tier, size in sizes.items()]
-    return (
-        "The probes time a dependent load (c) and a streaming read (f), over "
-        f"{listed(each)}. Their bars are medians, with 95% intervals."
-    )
+    each = [f"{grouped(sizes[tier] / MIB)} MiB ({label(tier)})" for tier in tiers]
+    return f"Probes are medians over {listed(each)}, with 95% intervals."
 
 
 def _panels(count: int) -> tuple[int, int]:
@@ -209,9 +210,13 @@ def _draw_ladder(ax: Axes, latencies: pd.DataFrame, gains: pd.DataFrame, names: 
         ax.plot([row.low, row.high], [place, place], color=color)
         text = f"{row.value:,.0f}"
         own = gains[gains["variant"] == row.variant]
-        for gain in own[own["note"] == f"over {names[place - 1]}"].itertuples():
-            is_unchanged = gain.low <= RESOLUTION and gain.high >= 1 / RESOLUTION
-            text += " (≈1)" if is_unchanged else f" ({gain.value:.2f}×)"
+        gain = own[own["note"] == f"over {names[place - 1]}"]
+        if findings.is_unchanged(gain).any():
+            text += " (≈1)"
+        elif findings.differs(gain).any():
+            text += f" ({gain['value'].item():.2f}×)"
+        elif len(gain):
+            text += " (unclear)"
         _write_beside(ax, [row.low, row.value, row.high], place, text)
 
 

@@ -6,15 +6,18 @@ A function returns no text where the run lacks its rows. The figures' captions q
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
-from labkit.report import RESOLUTION, geomean, listed, paragraph, point_labels, significant, span_of
+from labkit.report import RESOLUTION, geomean, listed, paragraph, point_labels
+from labkit.report.thousands import grouped, grouped_span
 
 from .results import MIB, POINT, POINT_LABEL, Results
 from .variants import LADDER
 from .words import LEVERS, label, phrase
+
+_NARROW = 1.1  # an interval that reaches further from 1 cannot show that nothing changed
 
 
 def sentences(results: Results) -> Iterator[str]:
@@ -55,11 +58,13 @@ def numbers(results: Results) -> dict[str, float]:
     return found
 
 
-def worth_of_hints(results: Results) -> str:
+def worth_of_hints(results: Results, *, briefly: bool = False) -> str:
     """What the tiering itself gains, at the shapes where it is in force."""
     hints = results.values("hints_set", "tiered")
     gains = _gains(results, "tiered", over="dependent_launch")
     hinted = gains[gains.index.isin(hints.index[hints == 1])]
+    if len(hinted) and briefly:
+        return f"{LEVERS['tiered']} {_effect(hinted)} ({geomean(hinted['value']):.3f}× where set)."
     if len(hinted):
         return (
             f"{LEVERS['tiered']} {_effect(hinted)}. The hints are worth "
@@ -81,14 +86,15 @@ def speedup(results: Results) -> str:
     for tuned, part in speedups.groupby(results.tuned_on(speedups)):
         which = "were tuned on" if tuned else "were not tuned on"
         text = (
-            f"On {_shapes(len(part))} that labkit's tiles {which}, {phrase('tiered')} is "
-            f"{significant(geomean(part['value']))}× as fast as the strongest baseline, "
+            f"On {_shapes(len(part))} that the tiles {which}, {phrase('tiered')} is "
+            f"{grouped(geomean(part['value']))}× as fast as the strongest baseline, "
             f"{phrase(results.peer)}"
         )
         if len(part) > 1:
-            text += f" (geometric mean; {span_of(part['value'], unit='×')} by shape)"
-        if not ((part["low"] > RESOLUTION) | (part["high"] < 1 / RESOLUTION)).any():
-            text += ", which the samples do not show to be a difference"
+            text += f" (geometric mean; {grouped_span(part['value'], unit='×')} by shape)"
+        if not differs(part).any():
+            is_same = is_unchanged(part).all()
+            text += ", which is no measurable difference" if is_same else ", which is inconclusive"
         found.append(f"{text}.")
     if found and not results.on_gpu:
         found.append("On this device it has no kernels of its own, and runs torch's.")
@@ -107,9 +113,9 @@ def source_of_gain(results: Results) -> str:
     )
 
 
-def residency(results: Results) -> str:
+def residency(results: Results, variants: Sequence[str] = tuple(LADDER)) -> str:
     """Whether L's weights stay in L2, at the first point, which also has the two controls."""
-    counted = results.rows("dram_over_weights_l", list(LADDER)).query("label == 'MEASURED'")
+    counted = results.rows("dram_over_weights_l", variants).query("label == 'MEASURED'")
     first = counted.merge(counted[POINT].head(1)).set_index("variant")
     if "tiered" not in first.index:
         return ""
@@ -126,12 +132,17 @@ def residency(results: Results) -> str:
     return f"{text}."
 
 
-def level_speedups(results: Results) -> str:
+def level_speedups(results: Results, *, briefly: bool = False) -> str:
     """Tiering would favour the L level, and any other lever favours neither."""
     of_L = results.ratios("l_latency", results.peer, "tiered")
     of_H = results.ratios("h_latency", results.peer, "tiered")
     if results.peer == "tiered" or of_L.empty or of_H.empty:
         return ""
+    if briefly:
+        return (
+            f"The mean is {geomean(of_L):.2f}× for the {label('l_level')}, which tiers would "
+            f"favour, and {geomean(of_H):.2f}× for the {label('h_level')}."
+        )
     return (
         f"Against {phrase(results.peer)}, the L level of {phrase('tiered')} is "
         f"{geomean(of_L):.2f}× as fast, and its H level {geomean(of_H):.2f}×. A gain from the "
@@ -147,7 +158,7 @@ def peak_memory(results: Results) -> str:
     for word, amounts in (("less", saved[saved > 0]), ("more", -saved[saved < 0])):
         if len(amounts):
             where = _where(len(amounts), len(saved))
-            changes.append(f"{span_of(amounts, 1 / MIB, ' MiB')} {word} memory {where}")
+            changes.append(f"{grouped_span(amounts, 1 / MIB, ' MiB')} {word} memory {where}")
     need = listed(changes) if changes else "the same memory"
     return f"At its peak, {phrase('tiered')} needs {need}, compared with {phrase(results.peer)}."
 
@@ -158,9 +169,9 @@ def probes(results: Results) -> str:
         latency = results.run.value("load_latency", variant=tier)
         bandwidth = results.run.value("bandwidth", variant=tier)
         found.append(
-            f"From {label(tier)}, a dependent load takes {significant(latency)} ns and a "
-            f"streaming read reaches {significant(bandwidth)} GB/s, over a working set of "
-            f"{significant(size / MIB)} MiB."
+            f"From {label(tier)}, a dependent load takes {grouped(latency)} ns and a "
+            f"streaming read reaches {grouped(bandwidth)} GB/s, over a working set of "
+            f"{grouped(size / MIB)} MiB."
         )
     return paragraph(*found)
 
@@ -170,8 +181,9 @@ def _bound(results: Results) -> str:
     if bound.empty:
         return ""
     return (
-        f"With every weight in L2, the step runs {span_of(bound, unit='×')} as fast as it does "
-        "without hints. That bounds what any residency scheme, reserving L2 included, could buy."
+        f"With every weight in L2, the step runs {grouped_span(bound, unit='×')} as fast as it "
+        "does without hints. That bounds what any residency scheme, reserving L2 included, could "
+        "buy."
     )
 
 
@@ -189,7 +201,7 @@ def _wall_clock(results: Results) -> str:
     if results.peer == "tiered" or wall.empty:
         return ""
     return (
-        f"A caller sees a speed-up of {span_of(wall, unit='×')} by the wall clock, which also "
+        f"A caller sees a speed-up of {grouped_span(wall, unit='×')} by the wall clock, which also "
         "counts the checks and the copies around a step."
     )
 
@@ -201,9 +213,9 @@ def _sustained_load(results: Results) -> str:
         return ""
     power = results.values("power", "tiered").reindex(slowed.index)
     return (
-        f"Under sustained load, {phrase('tiered')} draws {span_of(power, unit=' W')} "
+        f"Under sustained load, {phrase('tiered')} draws {grouped_span(power, unit=' W')} "
         f"{_where(len(slowed), len(clocks))}, and the GPU runs it at a clock that is "
-        f"{span_of(1 - slowed, 100, '%')} below the baseline's. The latencies come from short "
+        f"{grouped_span(1 - slowed, 100, '%')} below the baseline's. The latencies come from short "
         "bursts, so a sustained speed-up would be lower there."
     )
 
@@ -224,7 +236,7 @@ def _levers(results: Results) -> Iterator[str]:
     found = []
     for before, name in itertools.pairwise(LADDER):
         if len(gains := _gains(results, name, over=before)):
-            mean = significant(geomean(gains["value"]))
+            mean = grouped(geomean(gains["value"]))
             found.append(f"{LEVERS[name]} {_effect(gains)} ({mean}×).")
     if found:
         yield "Each lever is set against the rung before it, by the geometric mean over the shapes."
@@ -235,9 +247,9 @@ def _stages(results: Results) -> Iterator[str]:
     """How each compared variant's time divides among the stages."""
     for name in results.pair:
         if results.has("compute_share", variant=name):
-            share = span_of(results.values("compute_share", name), 100, "%")
-            to_L = span_of(results.values("h_to_l_transfer", name))
-            to_H = span_of(results.values("l_to_h_transfer", name))
+            share = grouped_span(results.values("compute_share", name), 100, "%")
+            to_L = grouped_span(results.values("h_to_l_transfer", name))
+            to_H = grouped_span(results.values("l_to_h_transfer", name))
             yield (
                 f"For {phrase(name)}, the two levels take {share} of the time, and handing over "
                 f"a state takes {to_L} µs from H to L and {to_H} µs from L to H, timed alone."
@@ -248,10 +260,11 @@ def _hit_rates(results: Results) -> Iterator[str]:
     rows = results.rows("sram_hit_rate_l").dropna(subset="value")
     for name in rows["variant"].unique():
         L_hits, H_hits = (
-            span_of(results.values(f"sram_hit_rate_{level}", name), 100, "%") for level in "lh"
+            grouped_span(results.values(f"sram_hit_rate_{level}", name), 100, "%") for level in "lh"
         )
         L_read, H_read = (
-            span_of(results.values(f"dram_read_{level}", name), 1 / MIB, " MiB") for level in "lh"
+            grouped_span(results.values(f"dram_read_{level}", name), 1 / MIB, " MiB")
+            for level in "lh"
         )
         yield (
             f"For {phrase(name)}, an L-level call finds {L_hits} of its reads in L2 and takes "
@@ -284,7 +297,21 @@ def _effect(ratios: pd.DataFrame) -> str:
         effects.append(f"speeds the step up {_where(faster, len(ratios))}")
     if slower:
         effects.append(f"slows the step down {_where(slower, len(ratios))}")
-    return listed(effects) if effects else "makes no measurable difference to the step's time"
+    if effects:
+        return listed(effects)
+    if is_unchanged(ratios).all():
+        return "makes no measurable difference to the step's time"
+    return "has an inconclusive effect, with a wide interval"
+
+
+def differs(ratios: pd.DataFrame) -> pd.Series:
+    """Say for each ratio whether all its interval is beyond `RESOLUTION`."""
+    return (ratios["low"] > RESOLUTION) | (ratios["high"] < 1 / RESOLUTION)
+
+
+def is_unchanged(ratios: pd.DataFrame) -> pd.Series:
+    """Say for each ratio whether its interval is narrow, and does not set it apart from 1."""
+    return ~differs(ratios) & (ratios["low"] >= 1 / _NARROW) & (ratios["high"] <= _NARROW)
 
 
 def _where(count: int, total: int) -> str:

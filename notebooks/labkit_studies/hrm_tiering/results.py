@@ -35,16 +35,17 @@ class Results:
         self._is_tuned_model = self.on_gpu and _TUNED_MODEL.items() <= parameters.items()
 
         model = (
-            "hidden size {hidden_size}, {H_layers}+{L_layers} layers and {H_cycles}×{L_cycles} "
+            "hidden size {hidden_size:,}, {H_layers}+{L_layers} layers and {H_cycles}×{L_cycles} "
             "cycles"
         ).format(**parameters)
-        self.setting = (
+        self.conditions = (
             f"Measured on {run.record['device']} in bfloat16, with warm caches, at {model}."
         )
+        self.setting = self.conditions
         shapes = valued.reindex(columns=POINT).dropna().drop_duplicates()
         if self.on_gpu and len(shapes):
-            tuned = self.tuned_on(shapes).sum()
-            self.setting += f" labkit's tiles were tuned on {tuned} of the {len(shapes)} shapes."
+            tuned = _some_shapes(self.tuned_on(shapes).sum(), len(shapes))
+            self.setting += f" Tiles were tuned on {tuned}."
 
     def has(self, *metrics: str, variant: str | None = None) -> bool:
         """Whether the run has a value of any of these metrics, for `variant` if that is given."""
@@ -74,3 +75,9 @@ class Results:
     def tuned_on(self, rows: pd.DataFrame) -> np.ndarray:
         """Say for each row whether the tiles were tuned on its model and shape."""
         return pd.MultiIndex.from_frame(rows[POINT]).isin(_TUNED_SHAPES) & self._is_tuned_model
+
+
+def _some_shapes(count: int, total: int) -> str:
+    if total == 1:
+        return "this shape" if count else "other shapes"
+    return f"all {total} shapes" if count == total else f"{count or 'none'} of the {total} shapes"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from labkit.report import series_label
+from labkit.report import series_label, shown_series
 
 # In a legend, on an axis, or in a table.
 LABELS = {
@@ -35,7 +35,7 @@ LEVERS = {
     "bf16_weights": "Storing the weights in bfloat16",
     "cuda_graph": "Replaying the step from a CUDA graph",
     "compiled": "Compiling the whole step",
-    "fused": "Replacing the compiler's kernels with labkit's fused ones",
+    "fused": "Replacing the compiler's kernels with fused ones",
     "dependent_launch": "Launching each kernel while the one before it still runs",
     "tiered": "Hinting that L2 should keep the L level's weights",
     "l2_bound": "Sharing one block's weights, so that all of them fit in L2,",
@@ -50,3 +50,8 @@ def label(name: str) -> str:
 def phrase(name: str) -> str:
     """A variant's name in a sentence. A style's new name for it stands there too."""
     return _PHRASES[name] if label(name) == LABELS[name] else label(name)
+
+
+def are_shown(*names: str) -> bool:
+    """Whether the style keeps all these series, so that a caption may speak of them."""
+    return len(shown_series(names, LABELS)) == len(names)

@@ -18,6 +18,7 @@ from labkit.report import (
     significant,
     span_of,
 )
+from labkit.report.thousands import grouped
 
 from . import findings
 from .results import PRECISIONS, Results, bytes_text, middle_of, read_by_every_sm
@@ -26,7 +27,7 @@ _CURVES = {"chase": "dependent loads", "read_by_all": "read whole by every SM", 
 _RATED: dict[str, Any] = {"linewidth": 0.6, "linestyle": "--"}
 _DASH = 4  # the length of a dash, and of the gap after it, in line widths
 _DODGE = 0.08  # in doublings of size, between the markers of two precisions
-_INTERVALS = "Markers are medians, with their 95% intervals where those are larger than a marker."
+_INTERVALS = "Markers are medians, with 95% intervals."
 
 
 def hierarchy(results: Results) -> tuple[Figure, str]:
@@ -48,8 +49,9 @@ def hierarchy(results: Results) -> tuple[Figure, str]:
         report.legend(figure)
         report.place_labels(top, labels)
 
+    reads = pd.concat([results.bandwidth.head(0), *bandwidth.values()])
     caption = paragraph(
-        findings.latencies(results) if latency else findings.bandwidth_span(results),
+        findings.latencies(results) if latency else findings.bandwidth_span(results, reads),
         "Top: the time of one dependent load, with a line through each plateau." if latency else "",
         "Bottom: the rate at which the set is read." if bandwidth else "",
         "Each SM reads its own part, or the whole of a set that is too small to share out."
@@ -163,9 +165,9 @@ def _largest_rates(rates: pd.DataFrame, peaks: pd.Series, device: str) -> str:
     size = rates["size"].max()
     largest = rates[rates["size"] == size].set_index("variant")["value"]
     ends = dict.fromkeys([largest.idxmin(), largest.idxmax()])
-    each = [f"{significant(largest[x])} TFLOP/s in {series_label(x, PRECISIONS)}" for x in ends]
+    each = [f"{grouped(largest[x])} TFLOP/s in {series_label(x, PRECISIONS)}" for x in ends]
     span = f"from {each[0]} to {each[1]}" if len(each) > 1 else each[0]
-    text = f"At size {size}, a matmul on {device} reaches {span}."
+    text = f"At size {size:,}, a matmul on {device} reaches {span}."
     if len(shares := (100 * largest / peaks).dropna()):
         percent = span_of(shares.round().astype(int), unit="%")
         text += f" Each precision's rate there is {percent} of its dense peak in the data sheet."

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
-from labkit.report import listed, paragraph, series_label, significant, span_of
+from labkit.report import listed, paragraph, series_label
+from labkit.report.thousands import grouped, grouped_span
 
 from .results import PRECISIONS, Results, bytes_text
 
@@ -46,11 +47,11 @@ def latencies(results: Results) -> str:
         return ""
     if not results.levels:
         return (
-            f"On {results.probed}, a load takes {span_of(results.latency['value'])} ns, and the "
-            "curve has no plateau that would mark a level. Use more steps, or an idle machine."
+            f"On {results.probed}, a load takes {grouped_span(results.latency['value'])} ns, and "
+            "the curve has no plateau that would mark a level. Use more steps, or an idle machine."
         )
     each = [
-        f"{significant(level.latency)} ns from {_in_prose(name)}"
+        f"{grouped(level.latency)} ns from {_in_prose(name)}"
         for name, level in results.levels.items()
     ]
     count = "one level" if len(each) == 1 else f"{len(each)} levels"
@@ -69,23 +70,24 @@ def _sizes(results: Results) -> str:
 
 def _fastest_and_slowest(results: Results) -> str:
     each = [
-        f"{significant(bandwidths.median())} GB/s from {_in_prose(name)}"
+        f"{grouped(bandwidths.median())} GB/s from {_in_prose(name)}"
         for name, level in results.levels.items()
         if len(bandwidths := results.bandwidths(level))
     ]
     if len(each) > 2:
         each = [each[0], each[-1]]
-    return f"The median read bandwidth is {listed(each)}." if each else bandwidth_span(results)
+    if not each:
+        return bandwidth_span(results, results.bandwidth)
+    return f"The median read bandwidth is {listed(each)}."
 
 
-def bandwidth_span(results: Results) -> str:
-    rows = results.bandwidth
+def bandwidth_span(results: Results, rows: pd.DataFrame) -> str:
     if rows.empty:
         return ""
     smallest, largest = (bytes_text(size) for size in rows["working_set"].agg(["min", "max"]))
     return (
-        f"Working sets of {smallest} to {largest} are read at {span_of(rows['value'])} GB/s on "
-        f"{results.probed}."
+        f"Working sets of {smallest} to {largest} are read at {grouped_span(rows['value'])} GB/s "
+        f"on {results.probed}."
     )
 
 
@@ -97,7 +99,7 @@ def _plateaus(results: Results) -> str:
             f"{bytes_text(level.last)}"
         )
         if len(bandwidths := results.bandwidths(level)):
-            text += f", and is read at {span_of(bandwidths)} GB/s"
+            text += f", and is read at {grouped_span(bandwidths)} GB/s"
         found.append(f"{text}.")
     return paragraph(*found)
 
@@ -117,12 +119,12 @@ def _dram(results: Results) -> str:
         return ""
     mebibytes = results.parameters.max_mib
     text = (
-        f"Used as a whole, {results.device} reads {mebibytes} MiB at {significant(read)} GB/s, and "
-        f"copies it at {significant(copy)} GB/s, counting both directions."
+        f"Used as a whole, {results.device} reads {mebibytes:,} MiB at {grouped(read)} GB/s, and "
+        f"copies it at {grouped(copy)} GB/s, counting both directions."
     )
     better, rated = max(read, copy), results.rated("bandwidth")
     if pd.notna(rated):
-        text += f" The higher rate is {better / rated:.0%} of the data sheet's {rated:g} GB/s."
+        text += f" The higher rate is {better / rated:.0%} of the data sheet's {rated:,g} GB/s."
     last_cache = max(results.caches.values(), default=0)
     if 2**20 * mebibytes < 4 * last_cache or better > rated:
         text += " A cache served part of that set, so these are not DRAM's: raise max_mib."
@@ -134,9 +136,9 @@ def _launches(results: Results) -> str:
     found = []
     if "in_graph" in costs:
         found.append(
-            f"The smallest kernel takes {significant(costs['in_graph'])} µs inside a CUDA graph."
+            f"The smallest kernel takes {grouped(costs['in_graph'])} µs inside a CUDA graph."
         )
-    if parts := [f"{significant(costs[x])} µs {how}" for x, how in _LAUNCHES.items() if x in costs]:
+    if parts := [f"{grouped(costs[x])} µs {how}" for x, how in _LAUNCHES.items() if x in costs]:
         found.append(f"A torch operation on one element takes {listed(parts)}.")
     return paragraph(*found)
 
@@ -150,11 +152,11 @@ def _matmuls(results: Results, precisions: Sequence[str]) -> str:
         )
         rated = results.rated(f"peak_{name}")
         share = f" ({burst / rated:.0%} of the data sheet's peak)" if pd.notna(rated) else ""
-        subject = "it" if found else f"a matmul of size {results.matmul_size} on {results.device}"
+        subject = "it" if found else f"a matmul of size {results.matmul_size:,} on {results.device}"
         found.append(
-            f"In {series_label(name, PRECISIONS)}, {subject} reaches {significant(burst)} TFLOP/s "
-            f"in a short burst{share}, {significant(sustained)} under a sustained load, and "
-            f"{significant(zeros)} in a burst on zeros."
+            f"In {series_label(name, PRECISIONS)}, {subject} reaches {grouped(burst)} TFLOP/s "
+            f"in a short burst{share}, {grouped(sustained)} under a sustained load, and "
+            f"{grouped(zeros)} in a burst on zeros."
         )
     return paragraph(*found)
 
@@ -165,6 +167,6 @@ def _power(results: Results) -> str:
     if pd.isna(power) or pd.isna(clock):
         return ""
     return (
-        f"Under the sustained load the card draws {power:.0f} W, and its SMs run at "
-        f"{clock:.0f} MHz."
+        f"Under the sustained load the card draws {power:,.0f} W, and its SMs run at "
+        f"{clock:,.0f} MHz."
     )

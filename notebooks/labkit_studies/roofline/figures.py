@@ -22,6 +22,7 @@ from labkit.report import (
     shown_series,
     significant,
 )
+from labkit.report.thousands import grouped, grouped_span
 
 from . import findings
 from .results import Results
@@ -48,17 +49,15 @@ def roofline(results: Results) -> tuple[Figure, str]:
         report.legend(figure)
         _label_points(ax, points.head(_MOST_LABELS))
 
+    nearness = findings.nearness(results, points.index) if results.roof in roofs else ""
     caption = paragraph(
-        findings.nearness(results, name_the_far=False)
-        or f"The workloads reach {report.span_of(points['tflops'])} TFLOP/s. This run has no roof.",
-        "Markers are median rates, with their 95% intervals where those are larger than a marker.",
-        "The measured roof is from probes in the same run, whose matmul is a short burst."
+        nearness or f"The workloads reach {grouped_span(points['tflops'])} TFLOP/s.",
+        "" if results.analyses else "This run has no roof.",
+        "Markers are median rates, with 95% intervals.",
+        f"The {results.roof_name} is from probes in this run, with a short matmul burst."
         if "probes" in roofs
         else "",
-        "Where the cost of one launch is a workload's lowest ceiling, a line joins its marker to a "
-        "dash at that ceiling."
-        if launch_bound
-        else "",
+        "A dash marks where one launch's cost is the lowest ceiling." if launch_bound else "",
         results.method,
         findings.sizes(results, points.index),
     )
@@ -95,9 +94,9 @@ def _draw_roofs(ax: Axes, roofs: dict[str, tuple[float, float]], points: pd.Data
             line.set_ydata([bottom, peaks[0]])
 
     for (name, (peak, gb_s)), look in zip(roofs.items(), _LINES, strict=False):
-        label = f"{series_label(name, ROOFS)}: {significant(gb_s)} GB/s"
+        label = f"{series_label(name, ROOFS)}: {grouped(gb_s)} GB/s"
         if name != "l2":
-            label += f", {significant(peak)} TFLOP/s, ridge {significant(ridges[name])}"
+            label += f", {grouped(peak)} TFLOP/s, ridge {significant(ridges[name])}"
         report.draw_roof(ax, peak, gb_s, label=label, **look)
         if name == "l2" and "probes" in roofs:  # past their ridge, the two roofs are one line
             line = ax.lines[-1]
@@ -159,7 +158,8 @@ def projection(results: Results) -> tuple[Figure, str]:
         for key in targets:
             _draw_target(left, right, results, points, key, styles[key])
         words = {"measured": f"measured on {results.run.record['device']}"}
-        for name in shown_series(["measured"], words):
+        measured = shown_series(["measured"], words)
+        for name in measured:
             color, marker = styles[name]
             label = series_label(name, words)
             right.plot(points["us"], range(len(points)), marker, color=color, ms=6, label=label)
@@ -167,12 +167,11 @@ def projection(results: Results) -> tuple[Figure, str]:
         report.legend(figure)
 
     caption = paragraph(
-        findings.regimes(results, targets),
-        "Left: each device's data-sheet roof, with a hollow marker at each workload's intensity.",
-        "Right: the least time that this roof allows, beside the measured median.",
-        "A projection is a bound, not a forecast, and ignores whether a workload fits in memory.",
+        findings.regimes(results, targets, shown.index),
+        "Left: each roof, marked at the workloads' intensities.",
+        "Right: the least time allowed, a bound that ignores memory capacity.",
         f"Only the first {len(points)} workloads are drawn." if len(points) < len(shown) else "",
-        results.method,
+        results.method if measured else "",
         findings.sizes(results, points.index),
     )
     return figure, caption

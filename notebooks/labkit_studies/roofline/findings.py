@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from labkit.cost import Analysis, Roofline
-from labkit.report import listed, paragraph, significant
+from labkit.report import listed, paragraph, series_label
+from labkit.report.thousands import grouped
 
 from .results import NEAR_ROOF, Results
 from .words import LIMITS, family_of, workload_label
@@ -14,10 +15,10 @@ from .words import LIMITS, family_of, workload_label
 _COUNT_HOLDS = 0.1  # traffic within this fraction of the counted bytes confirms them
 _KERNELS = {
     "matmul": "torch's for matmuls",
-    "decode": "labkit's for decode attention",
+    "decode": "{ours}'s for decode attention",
     "prefill": "SDPA's for prefill attention",
-    "model": "labkit's for the whole model",
-    "hrm": "labkit's for HRM",
+    "model": "{ours}'s for the whole model",
+    "hrm": "{ours}'s for HRM",
 }
 
 
@@ -28,7 +29,7 @@ def paragraphs(results: Results) -> Iterator[str]:
         _roofs(results),
         _above_roofs(results),
         traffic(results),
-        regimes(results),
+        regimes(results, results.targets, results.floors_us.index),
     ]
     if len(results.points):
         method = results.method, _kernels(results), sizes(results, results.points.index)
@@ -61,15 +62,16 @@ def _whole_model(results: Results) -> str:
         if rated:
             share += f" ({_percent(rated[name])} of the data sheet's)"
         sentences.append(
-            f"{work} of {results.model} at batch {batch} and {context} tokens is bounded by "
-            f"{LIMITS[analysis.limit]}, and reaches {share}."
+            f"{work} of {results.model} at batch {int(batch):,} and {int(context):,} tokens is "
+            f"bounded by {LIMITS[analysis.limit]}, and reaches {share}."
         )
     return paragraph(*sentences)
 
 
-def nearness(results: Results, *, name_the_far: bool = True) -> str:
-    """Say how many workloads are near their roof, and which are so far that it explains little."""
-    analyses = sorted(results.analyses.values(), key=lambda x: x.share_of_roof or 0)
+def nearness(results: Results, workloads: Collection[str] | None = None) -> str:
+    """Say how many of `workloads` are near their roof. By default, of all, naming the far ones."""
+    analyses = [x for x in results.analyses.values() if workloads is None or x.name in workloads]
+    analyses.sort(key=lambda x: x.share_of_roof or 0)
     if not analyses:
         return ""
     far = [x for x in analyses if (x.share_of_roof or 0) < NEAR_ROOF]
@@ -80,7 +82,7 @@ def nearness(results: Results, *, name_the_far: bool = True) -> str:
         f"{_some(near, len(analyses))}. The highest is {_percent(best)}, by "
         f"{workload_label(best.name)}."
     )
-    if far and name_the_far:
+    if far and workloads is None:
         text += f" The roof explains little of the time of {_shares(far)}."
     return text
 
@@ -101,8 +103,8 @@ def _roofs(results: Results) -> str:
 
 def _peaks(roof: Roofline) -> str:
     return (
-        f"{significant(roof.peak_tflops)} TFLOP/s and {significant(roof.bandwidth_gb_s)} GB/s, "
-        f"which puts the ridge at {significant(roof.ridge)} FLOPs per byte"
+        f"{grouped(roof.peak_tflops)} TFLOP/s and {grouped(roof.bandwidth_gb_s)} GB/s, "
+        f"which puts the ridge at {grouped(roof.ridge)} FLOPs per byte"
     )
 
 
@@ -137,24 +139,25 @@ def traffic(results: Results) -> str:
     return text
 
 
-def regimes(results: Results, targets: Iterable[str] | None = None) -> str:
-    """Say for how many workloads each of `targets` is bounded by memory. The default is all."""
-    total = len(results.floors_us)
+def regimes(results: Results, targets: Iterable[str], workloads: Iterable[str]) -> str:
+    """Say for how many of `workloads` each of `targets` is bounded by memory."""
+    projected = results.floors_us.index.intersection(list(workloads))
+    total = len(projected)
     each: list[str] = []
-    for key in results.targets if targets is None else targets:
-        count = (results.by_workload(key, "floor", column="note") == "memory-bound").sum()
+    for key in targets:
+        bounds = results.by_workload(key, "floor", column="note").reindex(projected)
+        count = (bounds == "memory-bound").sum()
         each.append(f"{count if each else _some(count, total)} on {results.target_label(key)}")
     if not (total and each):
         return ""
-    return (
-        "By the data sheets, which leave out the cost of a launch, memory bandwidth rather than "
-        f"arithmetic bounds {listed(each)}."
-    )
+    return f"By data sheets, which ignore launch costs, memory bandwidth bounds {listed(each)}."
 
 
 def _kernels(results: Results) -> str:
     """Say whose code was timed, since a share of the roof is that code's and not the device's."""
-    each = [_KERNELS[x] for x in results.points["family"].unique()]
+    each = [
+        _KERNELS[x].format(ours=series_label("labkit")) for x in results.points["family"].unique()
+    ]
     return f"The code that is timed is {listed(each)}."
 
 
@@ -163,11 +166,11 @@ def sizes(results: Results, workloads: Iterable[str]) -> str:
     families = set(map(family_of, workloads))
     sentences = []
     if "matmul" in families:
-        sentences.append("A matmul's sizes are rows×outputs×inputs.")
+        sentences.append("Matmul sizes are rows×outputs×inputs.")
     if families - {"matmul"}:
         sentences.append(f"{'Other sizes' if sentences else 'Sizes'} are batch×tokens.")
     if families & {"decode", "prefill", "model"}:
-        sentences.append(f"The model and the attention heads are those of {results.model}.")
+        sentences.append(f"Model and attention shapes are {results.model}'s.")
     if "decode" in families and results.run.record["parameters"]["dtype"] == "float32":
         sentences.append("Decode attention reads a cache in bfloat16.")
     return paragraph(*sentences)
@@ -186,7 +189,7 @@ def _shares(analyses: Iterable[Analysis]) -> str:
 
 
 def _percent(analysis: Analysis) -> str:
-    return f"{significant(100 * (analysis.share_of_roof or 0), 2)}%"
+    return f"{grouped(100 * (analysis.share_of_roof or 0), 2)}%"
 
 
 def numbers(results: Results) -> dict[str, float]:

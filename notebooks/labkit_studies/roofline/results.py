@@ -13,7 +13,7 @@ from labkit.hardware import DeviceSpec
 from labkit.report import series_label
 from labkit.results import Run
 
-from .words import device_words, family_of
+from .words import ROOFS, device_words, family_of
 
 NEAR_ROOF = 0.5  # below this share of its roof, most of a workload's time has another cause
 
@@ -55,7 +55,7 @@ class Results:
         self.points = points
 
         # Workloads are judged by the roof that was measured, if there is one.
-        self.roof_name = "measured roof" if self.probed_roof else "data-sheet roof"
+        self.roof = "probes" if self.probed_roof else "datasheet"
         self.analyses = self.under(self.probed_roof or self.rated_roof)
 
         # In bytes, of the workloads whose counters were read
@@ -69,6 +69,10 @@ class Results:
         self.targets = list(self._ceilings("target_peak"))
         self.target_words = {key: device_words(key) for key in self.targets}
         self.floors_us = pd.DataFrame({key: self.by_workload(key, "floor") for key in self.targets})
+
+    @property
+    def roof_name(self) -> str:
+        return series_label(self.roof, ROOFS)
 
     def by_workload(
         self, variant: str, metric: str, suite: str = "workloads", column: str = "value"

@@ -31,7 +31,7 @@ def ablation(results: Results) -> Captioned:
     """`step_time`, `pareto` and `effects`."""
     rows = results.run.results.query("suite == 'step'")
     what = results.shown, PEERS, results.cosines, _words([*LEVERS, *results.shown])
-    setting = paragraph(EP, results.setting, "Times are of the first batch, with cold caches.")
+    setting = paragraph(EP, results.setting, "The first batch is timed, with cold caches.")
     figures = report.ablation_figures(rows, "", *what)
     captions = report.ablation_captions(rows, setting, *what)
     return {name: (figure, captions[name]) for name, figure in figures.items()}
@@ -57,9 +57,9 @@ def convergence(results: Results, tolerance: float) -> Captioned:
         report.legend(figure)
     caption = paragraph(
         _final_residuals(run),
-        "The curves follow the first batch, and a marker is a curve's last step. The residual is "
-        "computed in float64, and the error is against the exact adjoint λ. Plain steps are "
-        "followed to twice their budget.",
+        "Curves follow the first batch, and end in a marker. The residual is computed in float64, "
+        "and the error is against the exact adjoint λ.",
+        f"The curves of {phrase('base')} run to twice its budget." if _shown(["base"]) else "",
         EP,
         results.setting,
     )
@@ -77,7 +77,7 @@ def memory(results: Results) -> Captioned:
         ax.set(xlabel="budget of free steps", ylabel="gradient's peak memory (MiB)")
         report.legend(figure)
     caption = paragraph(
-        findings.memory_growth(results),
+        findings.memory_growth(results, _shown(names)),
         "Each marker is one measurement, without the penalties and the update.",
         EP,
         results.setting,
@@ -89,8 +89,12 @@ def _words(names: Iterable[str]) -> dict[str, str]:
     return {name: words(name) for name in names}
 
 
+def _shown(names: list[str]) -> list[str]:
+    return report.shown_series(names, _words(names))
+
+
 def _draw_curves(ax: Axes, run: Run, metric: str, names: list[str]) -> None:
-    for name in report.shown_series(names, _words(names)):
+    for name in _shown(names):
         curve = run.values(metric, "step", variant=_TRACED[name], suite="convergence").sort_index()
         if len(curve):
             color, marker = report.style_of(name)
@@ -103,10 +107,10 @@ def _draw_curves(ax: Axes, run: Run, metric: str, names: list[str]) -> None:
 
 def _final_residuals(run: Run) -> str:
     each = []
-    for name in ("tuned", "base"):
+    for name in _shown(["tuned", "base"]):
         curve = run.values("true_residual", "step", variant=_TRACED[name], suite="convergence")
         if len(curve):
             last = curve.index.max()
             residual = np.format_float_positional(curve[last], 2, fractional=False, trim="-")
-            each.append(f"{residual} after {last} steps of {phrase(name)}")
+            each.append(f"{residual} after {last:,} steps of {phrase(name)}")
     return f"The free phase's residual is {listed(each)}." if each else ""

@@ -5,14 +5,15 @@ A sentence is left out if the run lacks its rows. A figure's caption may quote o
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from labkit.equilibrium import LEVERS
-from labkit.report import listed, paragraph, pareto_front, significant, span_of
+from labkit.report import listed, paragraph, pareto_front
+from labkit.report.thousands import grouped, grouped_span
 
 from .configurations import PEERS
 from .results import Results, decimals, scientific
@@ -55,7 +56,7 @@ def numbers(results: Results) -> dict[str, Any]:
     found: dict[str, Any] = {}
     if "tuned" in results.timed and (peer := _fastest_peer(results)):
         speed, low, high = _tuned_speed_over(results, peer)
-        found["fastest_peer"] = peer.replace("_", " ")  # as it reads in a sentence
+        found["fastest_peer"] = label(peer)
         found["tuned_over_fastest_peer"] = speed
         found["tuned_over_fastest_peer_low"] = low
         found["tuned_over_fastest_peer_high"] = high
@@ -71,7 +72,7 @@ def numbers(results: Results) -> dict[str, Any]:
 def _against_the_fastest_peer(results: Results) -> str:
     if "tuned" not in results.timed:
         return ""
-    time = significant(results.milliseconds("tuned"))
+    time = grouped(results.milliseconds("tuned"))
     ours = f"A tuned step of equilibrium propagation (EP) takes {time} ms"
     peer = _fastest_peer(results)
     if peer is None:
@@ -79,11 +80,11 @@ def _against_the_fastest_peer(results: Results) -> str:
     speed, low, high = _tuned_speed_over(results, peer)
     interval = ""
     if pd.notna(low):
-        interval = f" (95% interval {significant(low)} to {significant(high)})"
+        interval = f" (95% interval {grouped(low)} to {grouped(high)})"
     return (
         f"{ours}, and the fastest peer, {phrase(peer)}, takes "
-        f"{significant(results.milliseconds(peer))} ms. So {phrase('tuned')} is "
-        f"{significant(speed)}× as fast as that peer{interval}."
+        f"{grouped(results.milliseconds(peer))} ms. So {phrase('tuned')} is "
+        f"{grouped(speed)}× as fast as that peer{interval}."
     )
 
 
@@ -108,18 +109,21 @@ def _front(results: Results) -> str:
     )
 
 
-def memory_growth(results: Results) -> str:
+def memory_growth(results: Results, names: Sequence[str] | None = None) -> str:
+    """Say how memory grows with the budget, for `names` or else for all methods."""
     growths = _growths(results).sort_values(ascending=False)
+    if names is not None:
+        growths = growths[growths.index.isin(names)]
     if growths.empty:
         return ""
     budgets = results.parameters.memory_steps
     text = (
-        f"As the budget of free steps rises from {min(budgets)} to {max(budgets)}, the gradient's "
-        f"peak memory is multiplied by {significant(growths.iloc[0])} for "
+        f"As the budget of free steps rises from {min(budgets):,} to {max(budgets):,}, the "
+        f"gradient's peak memory is multiplied by {grouped(growths.iloc[0])} for "
         f"{phrase(growths.index[0])}"
     )
     if len(growths) > 1:
-        text += f", and by at most {significant(growths.iloc[1])} for any other method"
+        text += f", and by at most {grouped(growths.iloc[1])} for any other method"
     return f"{text}."
 
 
@@ -138,7 +142,7 @@ def _steps_taken(results: Results) -> str:
     each = []
     for name in _growths(results).index:
         steps = results.run.values("steps_taken", "budget", variant=name)
-        each.append(f"{steps.min():.0f} to {steps.max():.0f} for {phrase(name)}")
+        each.append(f"{steps.min():,.0f} to {steps.max():,.0f} for {phrase(name)}")
     return f"The steps that both phases really take go from {listed(each)}." if each else ""
 
 
@@ -158,7 +162,7 @@ def _together(results: Results) -> str:
     each = []
     for name in ("full", "tuned"):
         if pd.notna(speed := results.of(name, "speedup")):
-            each.append(f"{phrase(name)} is {significant(speed)}× as fast")
+            each.append(f"{phrase(name)} is {grouped(speed)}× as fast")
     return f"Against {phrase('base')}, {listed(each)}." if each else ""
 
 
@@ -182,9 +186,10 @@ def _why_tuned_is_fast(results: Results) -> Iterator[str]:
     nudged = results.run.values("nudged_steps_taken", "batch", variant="tuned")
     if len(free) > 1 and 0 in free:
         yield (
-            f"On the batch that is timed, {phrase('tuned')} takes {free.loc[0]:.0f} free steps and "
-            f"{nudged.loc[0]:.0f} nudged ones. Over all batches it takes "
-            f"{span_of(free.astype(int))} free steps and {span_of(nudged.astype(int))} nudged ones."
+            f"On the batch that is timed, {phrase('tuned')} takes {free.loc[0]:,.0f} free steps "
+            f"and {nudged.loc[0]:,.0f} nudged ones. Over all batches it takes "
+            f"{grouped_span(free.astype(int))} free steps and "
+            f"{grouped_span(nudged.astype(int))} nudged ones."
         )
     latency = results.run.values("latency", "variant")
     busy = results.run.values("busy_time", "variant")
@@ -196,8 +201,8 @@ def _why_tuned_is_fast(results: Results) -> Iterator[str]:
     for name in profiled[:-1]:
         yield (
             f"Against {phrase(name)}, {phrase('tuned')} is "
-            f"{significant(latency[name] / latency['tuned'])}× as fast, and "
-            f"{significant(busy[name] / busy['tuned'])}× by busy time alone."
+            f"{grouped(latency[name] / latency['tuned'])}× as fast, and "
+            f"{grouped(busy[name] / busy['tuned'])}× by busy time alone."
         )
 
 
@@ -207,7 +212,7 @@ def _convergence(results: Results, tolerance: float) -> Iterator[str]:
             continue
         verdict = "meets" if residual <= tolerance else "misses"
         yield (
-            f"After {results.of(name, 'free_steps_taken'):.0f} free steps, {phrase(name)} "
+            f"After {results.of(name, 'free_steps_taken'):,.0f} free steps, {phrase(name)} "
             f"{verdict} the threshold of {scientific(tolerance)}: its residual is "
             f"{scientific(residual)} in float64, and {scientific(results.of(name, 'residual'))} "
             "as it computes it."
@@ -224,9 +229,9 @@ def _peers(results: Results) -> Iterator[str]:
     for name in PEERS:
         if name not in results.timed:
             continue
-        facts = [f"takes {significant(results.milliseconds(name))} ms"]
+        facts = [f"takes {grouped(results.milliseconds(name))} ms"]
         if name in memory:
-            facts.append(f"needs {significant(memory[name])} MiB for its gradient")
+            facts.append(f"needs {grouped(memory[name])} MiB for its gradient")
         if name in results.cosines:
             facts.append(f"has a cosine of {_over_batches(results.cosines[name], '.5f')}")
         yield f"A step of {phrase(name)} {listed(facts)}."
@@ -256,8 +261,8 @@ def _parity(results: Results) -> Iterator[str]:
     if len(errors := results.run.values("parity_error", "variant")):
         rounding = results.of("base", "rounding_error")
         yield (
-            f"The other levers move the gradient by at most {significant(100 * errors.max(), 2)}%, "
-            f"where rounding alone moves it by {significant(100 * rounding, 2)}%."
+            f"The other levers move the gradient by at most {grouped(100 * errors.max(), 2)}%, "
+            f"where rounding alone moves it by {grouped(100 * rounding, 2)}%."
         )
     if "uncorrected" in results.cosines:
         cosine = _over_batches(results.cosines["uncorrected"], ".3f")

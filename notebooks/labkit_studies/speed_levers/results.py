@@ -20,8 +20,8 @@ class Results:
         self.run = run
         self.parameters = p = SimpleNamespace(**run.record["parameters"])
         self.setting = (
-            f"Measured on {run.record['device']}, for one block of width {p.width} with "
-            f"{p.heads} heads, on batches of {p.batch_size} × {p.length} tokens. {self._dtype()}"
+            f"Measured on {run.record['device']}: one block, width {p.width:,}, {p.heads} heads, "
+            f"batches of {p.batch_size}×{p.length} tokens, in {self._dtype()}."
         )
         main = main_configurations(p.configurations)
         first = [name for name in MAIN_COMBINATIONS if name in main]
@@ -50,11 +50,8 @@ class Results:
 
     def _dtype(self) -> str:
         if not self.parameters.device.startswith("cuda"):
-            return "All steps are in float32."
-        return (
-            "Steps are in float32. From Ampere on, their matmuls are in TF32, and tuned steps are "
-            "mostly in float16."
-        )
+            return "float32"
+        return "float32 (from Ampere on, TF32 matmuls, and tuned steps mostly float16)"
 
 
 def decimals(number: float | None, places: int = 5) -> str | None:
