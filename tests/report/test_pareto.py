@@ -59,8 +59,8 @@ def test_figures_have_words_and_no_title_and_each_has_a_caption():
     captions = report.ablation_captions(rows, "On a toy", **options)
     assert list(captions) == list(figures)
     assert captions["step_time"].startswith(
-        "The fastest configuration, “ours”, takes 20.0 µs. "
-        "The fastest peer, “cuDNN”, takes 10.0 µs. On a toy. "
+        "The fastest peer, “cuDNN”, takes 10.0 µs. "
+        "The fastest configuration, “ours”, takes 20.0 µs. On a toy. "
     )
 
 
