@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import copy
 import inspect
+import tempfile
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 
 from .configs import read_config, read_settings
-from .files import ModelFiles, hub_errors_explained
-from .tensors import check_shard_names
+from .files import ModelFiles, Unavailable
+from .tensors import weight_files
 
 
 def build_model(settings: Mapping[str, Any], dtype: torch.dtype, device: torch.device) -> Any:
@@ -34,12 +37,15 @@ def load_model(files: ModelFiles, dtype: torch.dtype, device: torch.device) -> A
     of_text_part = getattr(config.get_text_config(decoder=True), "quantization_config", None)
     if settings.get("quantization_config") or of_text_part is not None:
         raise ValueError(f"{files.name} is quantised, and only plain weights can be loaded")
-    check_shard_names(files)
-    place = files.repository or files.config_path.parent
-    with hub_errors_explained("its safetensors"):
-        model = _model_class(config).from_pretrained(
-            place, config=config, dtype=dtype, revision=files.commit, use_safetensors=True
-        )
+    # transformers sees only these files, since others could name an adapter, a pickle or code.
+    with tempfile.TemporaryDirectory() as folder:
+        config.save_pretrained(folder)
+        for path in weight_files(files):
+            Path(folder, path.name).symlink_to(path.absolute())
+        try:
+            model = _model_class(config).from_pretrained(folder, config=config, dtype=dtype)
+        except SafetensorError as error:
+            raise Unavailable(f"the weights of {files.name} are damaged: {error}") from None
     return model.to(device).eval()
 
 

@@ -7,7 +7,6 @@ tensor is then fetched as a range of bytes.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Collection
 from http import HTTPStatus
@@ -51,17 +50,25 @@ def read_tensors(files: ModelFiles, names: Collection[str]) -> dict[str, Tensor]
     return _from_hub(files.repository, files.commit, names)
 
 
-def check_shard_names(files: ModelFiles) -> None:
-    """Refuse an index that names any file but safetensors, which transformers would unpickle."""
-    index = files.config_path.parent / _INDEX
-    if files.repository:
-        with contextlib.suppress(Unavailable):  # a checkpoint in one file has no index
-            index = download(files.repository, _INDEX, files.commit)
-    if not index.is_file():
-        return
-    for filename in _read_index(index).values():
+def weight_files(files: ModelFiles) -> list[Path]:
+    """Return a model's safetensors files, and their index if it has one. This downloads them."""
+
+    def fetched(filename: str) -> Path:
+        if files.repository:
+            return download(files.repository, filename, files.commit)
+        if not (path := files.config_path.parent / filename).is_file():
+            raise Unavailable(f"the folder has no {filename}")
+        return path
+
+    try:
+        index = fetched(_INDEX)
+    except Unavailable:  # a checkpoint in one file has no index
+        return [fetched(_WEIGHTS)]
+    shards = sorted(set(_read_index(index).values()))
+    for filename in shards:
         if not filename.endswith(".safetensors"):
             raise Unavailable(f"the index names {filename}, which is not a safetensors file")
+    return [index, *map(fetched, shards)]
 
 
 def _from_folder(folder: Path, names: Collection[str]) -> dict[str, Tensor]:

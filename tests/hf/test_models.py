@@ -56,3 +56,13 @@ def test_a_model_with_a_quantised_text_part_is_refused(folder):
     (folder / "config.json").write_text(json.dumps({"model_type": "llava", "text_config": text}))
     with pytest.raises(ValueError, match="is quantised"):
         load(folder)
+
+
+@pytest.mark.parametrize("shard_size", ["1GB", "2KB"])
+def test_a_model_on_the_hub_loads_whole_and_a_damaged_file_is_named(folder, shard_size):
+    saved = hf.build_model(SETTINGS, torch.float32, CPU)
+    saved.save_pretrained(folder, max_shard_size=shard_size)
+    torch.testing.assert_close(load("me/tiny").state_dict(), saved.state_dict())
+    next(folder.glob("*.safetensors")).write_bytes(b"cut short")
+    with pytest.raises(hf.Unavailable, match="damaged"):
+        load(folder)
