@@ -96,7 +96,7 @@ def test_an_explorer_measures_a_point_off_the_grid_with_the_notebooks_code(tmp_p
     (studies := tmp_path / "labkit_studies").mkdir()
     (studies / "__init__.py").write_text("open('imported', 'w').close()")
     explorer = exploring.explorer("mine", None, tmp_path / "none", "latency", None, {})
-    assert "no run yet" in explorer.screen.text.value
+    assert "first run will appear here" in explorer.screen.text.value
     request, lines = PointRequest(None, "square", {"size": "7"}, "smoke"), []
     run = read_run(explorer.form._measure(request, lines.append, threading.Event()))
     assert run.results["size"].tolist() == [7] * 3 and any("1/1" in line for line in lines)
