@@ -19,6 +19,7 @@ from .outcomes import WrongResult, failure_row, relative_error, unsupported_on_e
 from .probes import load_latency, memory_probe, read_bandwidth
 from .profiling import tracing
 from .progress import say
+from .replaying import replays_correctly
 from .samplers import Span, SpanLog, Work, cache_flusher, now_us
 from .sensors import sensor_rows
 from .sustained import time_sustained
@@ -57,6 +58,7 @@ __all__ = [
     "read_counters",
     "relative_error",
     "remembered",
+    "replays_correctly",
     "require_memory",
     "roof_rows",
     "say",

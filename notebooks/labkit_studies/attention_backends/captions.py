@@ -4,36 +4,46 @@ from __future__ import annotations
 
 import pandas as pd
 
-from labkit.report import RESOLUTION, listed, significant
+from labkit.report import (
+    RESOLUTION,
+    geomean,
+    listed,
+    series_label,
+    shown_series,
+    significant,
+    span_of,
+)
 
 from . import leaders, words
-from .findings import model_speed
-from .results import Results
-from .words import name_of
+from .results import PHASES, Results
+from .words import mean_speed, name_of, peer_name
 
 
 def comparison(results: Results, batch_size: int) -> str:
-    phases = results.phases(batch_size)
-    found = [
-        f"In {phase} attention, {verdicts}."
-        for phase in phases
-        if (verdicts := leaders.leaders(results, phase, batch_size))
-    ]
-    how = "Each line runs from the time of attention alone to the whole layer's, which is printed."
+    found = []
+    for phase in results.phases(batch_size):
+        names = words.shown(results, phase)
+        if leader := leaders.last_leader(results, phase, batch_size, names):
+            found.append(f"In {phase} attention{leaders.among(results, phase)}, {leader}.")
+        ratios = results.rows(phase, "attention_speedup", batch_size)
+        for name in filter(names.__contains__, results.contestants(phase)):
+            own = ratios["value"][ratios["variant"] == name]
+            if (own > 1).any():
+                speed = f"{span_of(own, unit='×')} as fast as the best built-in backend"
+                found.append(f"In {phase}, {name_of(results, name)} is {speed}.")
+    how = "Each line runs from attention's time to the whole layer's, which is printed."
     return _layer_caption(results, batch_size, *found, how)
 
 
 def scaling(results: Results, batch_size: int) -> str:
     found = []
     slopes = results.exponents["attention_latency"].dropna()
+    slopes = slopes[slopes.index.isin(words.shown(results, *PHASES), level="variant")]
     for (size, phase), own in slopes.groupby(["batch_size", "phase"], sort=False):
         if size == batch_size:
             extremes = dict.fromkeys(f"{slope:z.2f}" for slope in (own.min(), own.max()))
             found.append(f"{' to '.join(extremes)} in {phase}")
-    how = (
-        "Each panel has time or memory against the context. Memory is the peak above the weights "
-        "and the cache, and bars are 95% intervals."
-    )
+    how = "Memory is the peak above the weights and the cache, and bars are 95% intervals."
     if not found:
         return _layer_caption(results, batch_size, how)
     growth = (
@@ -61,46 +71,65 @@ def prefill_against_decode(results: Results, batch_size: int, shares: dict[str, 
 def roofline(results: Results, batch_size: int) -> str:
     found = []
     for phase in results.phases(batch_size):
-        if longest := leaders.fastest_at_longest(results, phase, batch_size):
-            nearness = leaders.nearness_to_roof(results, phase, batch_size, *longest)
-            found.append(f"In {phase} at {longest[1]:,} tokens, {nearness}.")
-    how = (
-        "On the left is each backend's attention at the longest context that it ran, and on the "
-        f"right its share of the {'measured' if 'probes' in results.roofs else 'rated'} roof. "
-        "FLOPs and bytes are counted from the shapes."
-    )
-    sources = {"probes": "as measured", "data sheet": "by the data sheet"}
-    peaks = [
-        f"{significant(tflops)} TFLOP/s and {significant(gb_s)} GB/s {sources[name]}"
-        for name, (tflops, gb_s) in results.roofs.items()
-    ]
-    return _layer_caption(results, batch_size, *found, how, f"Peaks are {', or '.join(peaks)}.")
+        alone = results.wide(phase, "attention_latency", batch_size)
+        alone = alone.filter(words.shown(results, phase)).dropna(how="all")
+        if len(alone):
+            name, context = alone.iloc[-1].idxmin(), alone.index[-1]
+            nearness = leaders.nearness_to_roof(results, phase, batch_size, name, context)
+            found.append(f"In {phase}, {nearness}.")
+    how = "Each backend is at its longest context, credited with the least FLOPs and bytes needed."
+    tflops, gb_s = results.roof
+    source = "measured" if "probes" in results.roofs else "rated"
+    roof = f"The {source} peaks are {significant(tflops)} TFLOP/s and {significant(gb_s)} GB/s."
+    return _layer_caption(results, batch_size, *found, how, roof)
 
 
 def kv_cache(results: Results, sizes: pd.DataFrame) -> str:
-    longest = sizes[sizes["context"] == sizes["context"].max()]
-    parts = [f"{significant(row.value / 2**20)} MiB ({row.note})" for row in longest.itertuples()]
+    context = sizes["context"].max()
+    longest = sizes[sizes["context"] == context]
+    parts = [
+        f"{significant(row.value / 2**20)} MiB ({_layout(row.variant, row.note)})"
+        for row in longest.itertuples()
+        if shown_series([row.variant])
+    ]
+    found = f"At {context:,.0f} tokens, the KV cache of one sequence takes {listed(parts)}. "
     return (
-        f"At {longest['context'].iloc[0]:,.0f} tokens, the KV cache of one sequence takes "
-        f"{listed(parts)}. Sizes are computed for all attention layers of "
-        f"{words.model_name(results)} in {results.parameters['dtype']}, with no sliding window."
+        f"{found if parts else ''}Sizes are computed for all attention layers of "
+        f"{results.model_name} in {results.parameters['dtype']}, with no sliding window."
     )
 
 
 def whole_model(results: Results, batch_sizes: list[int]) -> str:
-    fair = [ratio for ratio in results.model_ratios if ratio.peer == "sdpa_best"]
-    sentences = [model_speed(results, ratio) for ratio in fair]
+    names = words.shown(results, "whole_model")
+    fair = [x for x in results.model_ratios if x.peer == "sdpa_best" and x.variant in names]
+    sentences = []
+    if fair:
+        first, *others = fair
+        speed = mean_speed(first.rows, peer_name(results, first.peer), decimals=3)
+        sentences.append(f"Per decode step, {name_of(results, first.variant)} is {speed}.")
+        sentences.append("That peer is the fastest fused backend, and needs a full cache.")
+        means = [
+            f"{geomean(x.rows['value']):.3f}× for {name_of(results, x.variant)}" for x in others
+        ]
+        sentences += [f"The ratio is {listed(means)}."] if others else []
     sentences.append(
-        "The time per output token is above. Below is the speed over the "
-        f"{name_of(results, 'sdpa_best')} that gets the same mask. Bars are 95% intervals, and "
-        f"a difference within the grey band of {RESOLUTION - 1:.0%} counts as none."
+        "Below, each peer gets the same mask; bars are 95% intervals, and the band is "
+        f"±{RESOLUTION - 1:.0%}."
     )
+    if "sdpa" in names:
+        sentences.append(f"The weaker peer is {peer_name(results, 'sdpa')}.")
     if len(batch_sizes) < len(results.model_batch_sizes):
         sentences.append(f"Only the {len(batch_sizes)} smallest batch sizes are drawn.")
-    return " ".join([*sentences, *words.model_setting(results)])
+    return " ".join([*sentences, words.setting(results, ["whole_model"], names)])
 
 
 def _layer_caption(results: Results, batch_size: int, *sentences: str) -> str:
     phases = results.phases(batch_size)
-    errors = words.contestant_errors(results, *phases)
-    return " ".join([*sentences, *errors, words.setting(results, phases, batch_size)])
+    setting = words.setting(results, phases, words.shown(results, *phases), batch_size)
+    return " ".join([*sentences, setting])
+
+
+def _layout(name: str, note: str) -> str:
+    """A head layout by its note, or as the style has renamed it."""
+    label = series_label(name)
+    return note if label == name else label

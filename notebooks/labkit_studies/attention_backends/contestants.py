@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from labkit.attention.backends import Call, Form
-from labkit.bench import Unsupported, WrongResult
+from labkit.bench import Unsupported, WrongResult, replays_correctly
 from labkit.study import Contestant
 
 from . import parity
@@ -47,13 +48,25 @@ class ContestantAttention:
                 inputs[name].copy_(before[name])
         if changed:
             raise WrongResult(f"it changes {', '.join(changed)}, which the next call must read too")
-        limit = parity.default_tolerance(call) if self.tolerance is None else self.tolerance
         try:
-            self.worst_error = max(self.worst_error, parity.check(call, out, limit))
+            self.worst_error = max(self.worst_error, self._check(call, out))
         except WrongResult as fault:
             advice = f"if it is lossy by design, set {self.form.backend}.tolerance"
             raise WrongResult(f"{fault}; {advice}") from None
         return out
+
+    def replays(self, call: Call) -> bool:
+        """Whether a CUDA graph of this call holds all of the function's work.
+
+        The queries change sign between runs, so a result that is left from the capture is wrong.
+        """
+        call = replace(call, q=call.q.clone())
+        work, check = functools.partial(self._attend, call), functools.partial(self._check, call)
+        return replays_correctly(work, check, call.q.neg_, call.q.device)
+
+    def _check(self, call: Call, out: Tensor) -> float:
+        limit = parity.default_tolerance(call) if self.tolerance is None else self.tolerance
+        return parity.check(call, out, limit)
 
     def _attend(self, call: Call) -> Tensor:
         q, k_cache, v_cache = (x.transpose(1, 2) for x in (call.q, call.k, call.v))

@@ -17,7 +17,7 @@ from labkit.report import COLUMN_IN, PAGE_IN, RESOLUTION, context_axis, draw_cur
 
 from . import captions, leaders
 from .results import MASKED, PHASES, Results
-from .words import in_words, legend_name, name_of
+from .words import legend_name, name_of, shown
 
 Captioned = tuple[Figure, str]
 _MOST_BATCH_SIZES = 4  # side by side on a page
@@ -29,17 +29,17 @@ def comparison(results: Results, batch_size: int) -> Captioned:
     names = _shown_by_phase(results, batch_size)
     tried = {x: results.tried(x, batch_size).query("metric == 'latency'") for x in names}
     contexts = sorted({context for rows in tried.values() for context in rows["context"]})
-    shown = sorted({contexts[0], contexts[len(contexts) // 2], contexts[-1]})
+    drawn = sorted({contexts[0], contexts[len(contexts) // 2], contexts[-1]})
     counts = [len(each) for each in names.values()]
-    layout = (PAGE_IN, 0.3 + 0.65 * len(names) + 0.17 * sum(counts), len(names), len(shown))
+    layout = (PAGE_IN, 0.3 + 0.65 * len(names) + 0.17 * sum(counts), len(names), len(drawn))
     options: dict[str, Any] = {"squeeze": False, "sharey": "row", "height_ratios": counts}
     with report.new_figure(*layout, **options) as (figure, grid):
-        styles = _styles(results, figure, _shown(results, *names))
+        styles = _styles(results, figure, shown(results, *names))
         for (phase, rows), axes in zip(tried.items(), grid, strict=True):
             alone = results.wide(phase, "attention_latency", batch_size)
             labels = [legend_name(results, name, phase) for name in names[phase]]
             axes[0].set_yticks(range(len(labels)), labels)
-            for context, ax in zip(shown, axes, strict=True):
+            for context, ax in zip(drawn, axes, strict=True):
                 ax.set_title(f"{phase.capitalize()}, {context:,} tokens")
                 own = rows[(rows["context"] == context) & rows["variant"].isin(names[phase])]
                 _draw_times(ax, own, alone, {name: styles[name] for name in names[phase]})
@@ -83,7 +83,7 @@ def scaling(results: Results, batch_size: int) -> Captioned:
     }
     layout = (PAGE_IN, 0.55 + 1.75 * len(names), len(names), len(metrics))
     with report.new_figure(*layout, squeeze=False) as (figure, grid):
-        styles = _styles(results, figure, _shown(results, *names))
+        styles = _styles(results, figure, shown(results, *names))
         labels = {name: legend_name(results, name, *names) for name in styles}
         for phase, axes in zip(names, grid, strict=True):
             tried = results.tried(phase, batch_size)
@@ -163,7 +163,8 @@ def prefill_against_decode(results: Results, batch_size: int) -> Captioned:
         top.set_xlabel("")
         figure.align_ylabels()
         report.legend(figure)
-    return figure, captions.prefill_against_decode(results, batch_size, shares)
+    drawn = {phase: shares[phase] for phase in report.shown_series(shares)}
+    return figure, captions.prefill_against_decode(results, batch_size, drawn)
 
 
 def _phase_style(phase: str) -> report.Style:
@@ -263,8 +264,8 @@ def kv_cache(results: Results) -> Captioned:
     words = {name: f"{name.replace('_', '-')}: {note}" for name, note in notes.items()}
     with report.new_figure(COLUMN_IN, 2.5) as (figure, ax):
         styles = report.series_styles(figure, words, words=words)
-        shown = report.shown_series(words, words)
-        for name, dashes in zip(shown, itertools.cycle((":", "-", "--", "-."))):
+        names = report.shown_series(words, words)
+        for name, dashes in zip(names, itertools.cycle((":", "-", "--", "-."))):
             own = sizes[sizes["variant"] == name]
             look = {"color": styles[name].color, "marker": "." if len(own) == 1 else ""}
             label = report.series_label(name, words)
@@ -279,7 +280,7 @@ def kv_cache(results: Results) -> Captioned:
 def whole_model(results: Results) -> Captioned:
     """Each variant's time per output token, and below it the speed over the fair peers."""
     batch_sizes = results.model_batch_sizes[:_MOST_BATCH_SIZES]
-    names = _shown(results, "whole_model")
+    names = shown(results, "whole_model")
     is_narrow = len(batch_sizes) == 1
     width, legend_height = (COLUMN_IN, 0.15) if is_narrow else (PAGE_IN, 0.05)
     layout = (width, 3.4 + legend_height * len(names), 2, len(batch_sizes))
@@ -316,16 +317,9 @@ def _side_by_side(rows: pd.DataFrame, times: pd.DataFrame, names: list[str]) -> 
     return rows.assign(context=rows["context"] * rows["variant"].map(shifts))
 
 
-def _shown(results: Results, *suites: str) -> list[str]:
-    """The variants of these suites that the style drops neither by name nor by their stem's."""
-    names = results.variants(*suites)
-    shown = report.shown_series(names, {name: in_words(results, name) for name in names})
-    return [name for name in shown if report.shown_series([results.stem_of(name)])]
-
-
 def _shown_by_phase(results: Results, batch_size: int) -> dict[str, list[str]]:
-    names = {phase: _shown(results, phase) for phase in results.phases(batch_size)}
-    return {phase: shown for phase, shown in names.items() if shown}
+    names = {phase: shown(results, phase) for phase in results.phases(batch_size)}
+    return {phase: own for phase, own in names.items() if own}
 
 
 def _styles(results: Results, figure: Figure, names: list[str]) -> dict[str, report.Style]:

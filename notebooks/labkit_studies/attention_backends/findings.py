@@ -10,8 +10,8 @@ import pandas as pd
 from labkit.report import geomean, listed, significant, span_of, tally
 
 from . import leaders, words
-from .results import MASKED, MODEL_VARIANTS, PHASES, ModelRatio, Results
-from .words import mean_speed, name_of, peer_name
+from .results import MODEL_VARIANTS, PHASES, ModelRatio, Results
+from .words import flagged_name, mean_speed, name_of, peer_name
 
 
 def paragraphs(results: Results) -> Iterator[str]:
@@ -52,6 +52,10 @@ def numbers(results: Results) -> dict[str, Any]:
             found[f"{name}_{phase}_error"] = results.worst_error(name, phase)
     for name in results.contestants("whole_model"):
         found[f"{name}_logit_error"] = results.worst_error(name, "whole_model")
+    for name in results.contestants(*PHASES, "whole_model"):
+        if results.stem_of(name) == name:
+            wrong, tried = results.wrong_points(name)
+            found |= {f"{name}_points_wrong": wrong, f"{name}_points_tried": tried}
     return found
 
 
@@ -68,9 +72,8 @@ def _answer(results: Results) -> Iterator[str]:
         best = leaders.recommended(results, phase)
         phases_of.setdefault(name_of(results, best) if best else "no backend", []).append(phase)
     advice = [f"{name} for {listed(phases)}" for name, phases in phases_of.items()]
-    among = ", of the built-in backends" if results.contestants(*PHASES) else ""
-    model = words.model_name(results)
-    yield f"For {model} on {words.machine(results)}, use {listed(advice)}{among}."
+    among = leaders.among(results, *PHASES)
+    yield f"For {results.model_name} on {words.machine(results)}, use {listed(advice)}{among}."
     if len(_speedups(results, "decode", "labkit")):
         yield from _against_the_best(results, "decode", "labkit")
         yield from words.caveats(results)
@@ -96,7 +99,8 @@ def _against_the_best(results: Results, phase: str, variant: str) -> Iterator[st
         peer += f", {name_of(results, peers.index[0])}"
     elif len(peers):
         peer += f" at each point, most often {name_of(results, peers.index[0])}"
-    yield f"In {phase} attention alone, {name_of(results, variant)} is {mean_speed(ratios, peer)}."
+    name = flagged_name(results, variant)
+    yield f"In {phase} attention alone, {name} is {mean_speed(ratios, peer)}."
     yield f"It is {tally(ratios)}."
 
 
@@ -111,15 +115,14 @@ def _choices(results: Results) -> Iterator[str]:
 
 def _contestant(results: Results, variant: str) -> Iterator[str]:
     """All that the run says of one contestant, with its errors."""
+    yield from words.wrongness(results, variant)
     for phase in reversed(PHASES):
         if variant in results.contestants(phase):
             yield from _contestant_in_layer(results, phase, variant)
     if variant in results.contestants("whole_model"):
         yield from _contestant_in_model(results, variant)
-    rows = results.run.results
-    is_own = rows["variant"].isin([variant, variant + MASKED])
-    if (rows["status"][is_own] == "wrong").any():
-        yield "These figures leave out the points at which it failed its check."
+    if words.wrong_at(results, variant):
+        yield "Its speeds leave out the points at which it is wrong."
 
 
 def _contestant_in_model(results: Results, variant: str) -> Iterator[str]:
@@ -131,7 +134,7 @@ def _contestant_in_model(results: Results, variant: str) -> Iterator[str]:
     if len(step):
         yield f"A step takes {span_of(step, 2**-20)} MiB beyond the weights and the cache."
     if pd.notna(error := results.worst_error(variant, "whole_model")):
-        yield f"The logits' relative error against eager attention is at most {error:.2g}."
+        yield f"Its relative error in the whole model is at most {error:.2g}."
 
 
 def _contestant_in_layer(results: Results, phase: str, variant: str) -> Iterator[str]:
@@ -149,33 +152,28 @@ def _contestant_in_layer(results: Results, phase: str, variant: str) -> Iterator
 def _without_a_ratio(results: Results, suite: str, metric: str, variant: str) -> str:
     """For a variant that had no peer, or that has only its times."""
     times = results.run.rows(metric, suite=suite, variant=variant)["value"]
-    name = name_of(results, variant)
+    name = flagged_name(results, variant)
     work = "a decode step of the whole model" if suite == "whole_model" else f"the layer's {suite}"
     if times.empty:
         return f"{name} was not timed in {work}, for the reasons under Not measured."
     return f"With {name}, {work} takes {span_of(times)} µs."
 
 
-def model_speed(results: Results, ratio: ModelRatio) -> str:
-    """A sentence on one of the whole model's ratios."""
-    speed = mean_speed(ratio.rows, peer_name(results, ratio.peer), decimals=3)
-    return f"In a decode step of the whole model, {name_of(results, ratio.variant)} is {speed}."
-
-
 def _model_speeds(results: Results, ratios: list[ModelRatio]) -> Iterator[str]:
     for index, ratio in enumerate(ratios):
-        if index == 0:
-            yield model_speed(results, ratio)
-        else:
-            speed = mean_speed(ratio.rows, peer_name(results, ratio.peer), decimals=3)
-            yield f"{name_of(results, ratio.variant)} is {speed}."
+        opening = "" if index else "In a decode step of the whole model, "
+        name = name_of(results, ratio.variant) if index else flagged_name(results, ratio.variant)
+        speed = mean_speed(ratio.rows, peer_name(results, ratio.peer), decimals=3)
+        yield f"{opening}{name} is {speed}."
         yield f"It is {tally(ratio.rows)}."
+        if ratio.peer == "sdpa":
+            yield from words.copied_heads(results)
 
 
 def _whole_model(results: Results, ratios: list[ModelRatio]) -> Iterator[str]:
     yield from _model_speeds(results, ratios)
     if ratios and not len(_speedups(results, "decode", "labkit")):  # or the answer has said it
-        yield f"The model is {words.model_name(results)}, on {words.machine(results)}."
+        yield f"The model is {results.model_name}, on {words.machine(results)}."
         yield from words.caveats(results)
 
 
@@ -184,7 +182,7 @@ def _phase(results: Results, phase: str, batch_size: int) -> Iterator[str]:
         return
     winner, context = longest
     verdicts = leaders.leaders(results, phase, batch_size)
-    yield f"In {phase} attention at batch {batch_size}, {verdicts}."
+    yield f"In {phase} attention at batch {batch_size}{leaders.among(results, phase)}, {verdicts}."
     yield from leaders.crossover(results, phase, batch_size, winner)
     share = leaders.attention_share(results, phase, batch_size, winner)
     if not results.is_bare and (where := leaders.where_it_passes_one(2 * share)):
@@ -207,6 +205,8 @@ def _longest_steps(results: Results, ratios: list[ModelRatio]) -> Iterator[str]:
         said = longest
         pair = f"{name_of(results, variant)} over {peer_name(results, peer)}"
         yield f"{opening} of {pair} is {speeds}."
+        if peer == "sdpa":
+            yield from words.copied_heads(results)
 
 
 def _step_memory(results: Results) -> Iterator[str]:
@@ -230,12 +230,14 @@ def _scope(results: Results) -> Iterator[str]:
     """What was timed, and what was not."""
     if results.layer_batch_sizes:
         yield f"The layer that was timed is from {words.origin(results)}."
-        yield from words.conditions(results, PHASES)
+        yield from words.conditions(results, PHASES, results.variants(*PHASES))
     if set(results.uncapped) & set(results.variants(*PHASES)):
         yield "A backend without the softcap does a different computation, and is not recommended."
     left_out = [x for x in results.all_backends if x not in results.parameters["backends"]]
     if left_out and results.layer_batch_sizes:
         yield f"This run did not try {listed(name_of(results, x) for x in left_out)}."
-    yield from words.conditions(results, ["whole_model"])
+    if results.model_batch_sizes:
+        yield f"The whole of {results.model_name} was timed with random weights."
+        yield from words.conditions(results, ["whole_model"], results.variants("whole_model"))
     if "sdpa_best" in results.variants("whole_model"):
         yield words.best_sdpa(results)

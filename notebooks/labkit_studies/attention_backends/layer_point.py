@@ -89,6 +89,8 @@ class LayerPoint:
             if contestant.tolerance is None:
                 attention.attend_and_check(with_loud_edges(self.call))
             checked = self._profiled(attention.form, attention.worst_error, backend=None)
+            if checked.graphed and self._device.type == "cuda":
+                checked = replace(checked, graphed=attention.replays(self.call))
             # One that cannot be repeated or captured must fail here, and not among the others.
             eager = [] if checked.graphed else ["trial"]
             self._time_attention({"trial": attention.form.attend}, eager=eager, samples=1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from .words import name_of
 class _Verdict(NamedTuple):
     context: int
     text: str  # such as "cuDNN leads"
+    names: tuple[str, ...]  # the backends that the text names
     margin: float = np.nan  # the leader's speed over the next backend's
 
 
@@ -38,20 +39,26 @@ def standing(results: Results, phase: str, backend: str) -> str:
     if not worst_loss:
         return f"{opening} is never slower than with another built-in backend."
     loss = max(worst_loss, 0.001)
-    return f"{opening} takes at most {loss:.1%} longer than with each point's fastest backend."
+    fastest = "fastest built-in backend" if results.contestants(phase) else "fastest backend"
+    return f"{opening} takes at most {loss:.1%} longer than with each point's {fastest}."
 
 
 def leaders(results: Results, phase: str, batch_size: int) -> str:
     """A clause for each stretch of contexts with one verdict, or nothing if no backend ran."""
-    clauses = []
-    for text, group in itertools.groupby(_verdicts(results, phase, batch_size), lambda x: x.text):
-        stretch = pd.DataFrame(group)
-        first, last = stretch["context"].iloc[[0, -1]]
-        where = f"at {first:,}" if first == last else f"from {first:,} to {last:,}"
-        margins = stretch["margin"]
-        by = f" by {span_of(margins, unit='×')}" if margins.notna().all() else ""
-        clauses.append(f"{text}{by} {where} tokens")
+    clauses = [clause for clause, _ in _stretches(results, phase, batch_size)]
     return ", and ".join(clauses) if len(clauses) < 3 else "; ".join(clauses)
+
+
+def last_leader(results: Results, phase: str, batch_size: int, names: Collection[str]) -> str:
+    """The last of those clauses that speaks only of `names`, or nothing."""
+    stretches = _stretches(results, phase, batch_size)
+    clauses = [clause for clause, named in stretches if set(named) <= set(names)]
+    return clauses[-1] if clauses else ""
+
+
+def among(results: Results, *phases: str) -> str:
+    """What a leader's sentence must add where a contestant may be faster."""
+    return ", of the built-in backends" if results.contestants(*phases) else ""
 
 
 def fastest_at_longest(results: Results, phase: str, batch_size: int) -> tuple[str, int] | None:
@@ -105,6 +112,19 @@ def _alone(results: Results, phase: str, batch_size: int) -> pd.DataFrame:
     return results.built_in(results.wide(phase, "attention_latency", batch_size))
 
 
+def _stretches(
+    results: Results, phase: str, batch_size: int
+) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """For each stretch of contexts with one verdict: its clause, and the backends that it names."""
+    for text, group in itertools.groupby(_verdicts(results, phase, batch_size), lambda x: x.text):
+        stretch = pd.DataFrame(group)
+        first, last = stretch["context"].iloc[[0, -1]]
+        where = f"at {first:,}" if first == last else f"from {first:,} to {last:,}"
+        margins = stretch["margin"]
+        by = f" by {span_of(margins, unit='×')}" if margins.notna().all() else ""
+        yield f"{text}{by} {where} tokens", stretch["names"].iloc[0]
+
+
 def _verdicts(results: Results, phase: str, batch_size: int) -> Iterator[_Verdict]:
     """For each context, the fastest backend and its margin, or two that are too close."""
     ratios = results.rows(phase, "attention_speedup", batch_size).set_index(["context", "variant"])
@@ -112,9 +132,9 @@ def _verdicts(results: Results, phase: str, batch_size: int) -> Iterator[_Verdic
         fastest, *others = times.dropna().sort_values().index
         name = name_of(results, fastest)
         if not others:
-            yield _Verdict(context, f"{name} is the only built-in backend that ran")
+            yield _Verdict(context, f"{name} is the only built-in backend that ran", (fastest,))
         elif ratios["low"][context, fastest] > RESOLUTION:
-            yield _Verdict(context, f"{name} leads", ratios["value"][context, fastest])
+            yield _Verdict(context, f"{name} leads", (fastest,), ratios["value"][context, fastest])
         else:
             pair = (name_of(results, each) for each in sorted([fastest, others[0]]))
-            yield _Verdict(context, f"{listed(pair)} cannot be told apart")
+            yield _Verdict(context, f"{listed(pair)} cannot be told apart", (fastest, others[0]))

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -27,6 +28,7 @@ PEERS = {
 }
 MODEL_VARIANTS = ("labkit", "sdpa", "sdpa_best", "labkit_masked", "sdpa_masked")  # the built-in
 GROWING = ("latency", "attention_latency", "peak_memory")  # the metrics that get an exponent
+_FAILED_ERROR = r"^(?:relative error|the logits are off by) ([^,]+), above"  # in a wrong row's note
 
 
 class ModelRatio(NamedTuple):
@@ -115,14 +117,13 @@ class Results:
         return self.roofs.get("probes") or self.roofs["data sheet"]
 
     def roofline_point(self, phase: str, batch_size: int, name: str, context: int) -> RooflinePoint:
-        def value(metric: str) -> float:
-            return self.run.value(
-                metric, suite=phase, variant=name, batch_size=batch_size, context=context
-            )
-
-        intensity = value("flops") / value("bytes")
+        """Every variant is credited with the same, least work, so wasted work earns it nothing."""
+        point: dict[str, Any] = {"suite": phase, "batch_size": batch_size, "context": context}
+        flops = self.run.value("flops", variant="needed", **point)
+        intensity = flops / self.run.rows("bytes", **point)["value"].min()
+        rate = flops / self.run.value("attention_latency", variant=name, **point) / 1e6
         bound = min(intensity * self.roof.gb_s / 1e3, self.roof.tflops)
-        return RooflinePoint(intensity, value("flop_rate"), bound)
+        return RooflinePoint(intensity, rate, bound)
 
     def variants(self, *suites: str) -> list[str]:
         """Those that these suites tried to time: the built-in ones first, in their listed order."""
@@ -148,8 +149,28 @@ class Results:
         return times[[name for name in times if name in self.all_backends]].dropna(how="all")
 
     def worst_error(self, variant: str, *suites: str) -> float:
-        """Its largest relative error in these suites, or NaN if they have none."""
-        return self.run.rows("relative_error", suite=suites, variant=variant)["value"].max()
+        """Its largest relative error in these suites, failed checks included, or NaN if none."""
+        passed = self.run.rows("relative_error", suite=suites, variant=variant)["value"]
+        rows = self._attempts([variant])
+        notes = rows["note"][rows["suite"].isin(suites) & (rows["status"] == "wrong")]
+        failed = notes.str.extract(_FAILED_ERROR)[0].astype(float)
+        failed[notes.str.startswith("the result is not finite")] = math.inf
+        return pd.Series([*passed, *failed], dtype=float).max()
+
+    def wrong_points(self, variant: str) -> tuple[int, int]:
+        """At how many points of the run it was wrong, with a mask or without, and of how many."""
+        twins = [
+            x for x in self.variants("whole_model") if self.stem_of(x) == self.stem_of(variant)
+        ]
+        rows = self._attempts([variant, *twins])
+        point = ["suite", "batch_size", "context"]
+        wrong = rows[rows["status"] == "wrong"]
+        return len(wrong.drop_duplicates(point)), len(rows.drop_duplicates(point))
+
+    def _attempts(self, variants: list[str]) -> pd.DataFrame:
+        """The rows that have these variants' times, or say why there is none."""
+        rows = self.run.results
+        return rows[rows["variant"].isin(variants) & rows["metric"].isin(["latency", "tpot"])]
 
     @functools.cached_property
     def model_ratios(self) -> list[ModelRatio]:
@@ -181,8 +202,12 @@ class Results:
     @property
     def is_tuned_on(self) -> bool:
         """Whether labkit's kernel ran, on a head layout that it was tuned on."""
-        head_layout = MODELS.get(self.parameters["model"].rpartition("/")[2])
-        return self.on_cuda and head_layout in TUNED
+        return self.on_cuda and MODELS.get(self.model_name) in TUNED
+
+    @property
+    def model_name(self) -> str:
+        """Without the folder or the owner that the parameter may have."""
+        return self.parameters["model"].rstrip("/").rpartition("/")[2]
 
     def _roofs(self) -> dict[str, Roof]:
         """Those whose two ceilings are both in the run."""

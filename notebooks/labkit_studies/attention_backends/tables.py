@@ -26,7 +26,7 @@ def _layer_times(results: Results, phase: str, metric: str, what: str) -> Table:
     sentences = [f"Time of {what} in {phase}, in µs."]
     if table.isna().any(axis=None):
         sentences.append("A dash marks a point that a backend could not run.")
-    sentences += [*words.contestant_errors(results, phase), words.setting(results, [phase])]
+    sentences.append(words.setting(results, [phase], results.variants(phase)))
     return table.rename(columns=lambda name: name_of(results, name)), " ".join(sentences)
 
 
@@ -39,8 +39,8 @@ def exponents(results: Results, batch_size: int) -> Table:
         "The powers of the context by which the layer's time, the time of its attention and its "
         "peak memory grow. Each is fitted to the three longest contexts that the backend ran."
     )
-    errors = words.contestant_errors(results, *PHASES)
-    return table, " ".join([opening, *errors, words.setting(results, PHASES, batch_size)])
+    setting = words.setting(results, PHASES, results.variants(*PHASES), batch_size)
+    return table, f"{opening} {setting}"
 
 
 def whole_model(results: Results, masked: bool) -> Table:
@@ -71,19 +71,24 @@ def whole_model_speedup(results: Results) -> Table:
 def errors(results: Results) -> Table:
     headings = {"prefill": "Prefill", "decode": "Decode", "whole_model": "Logits"}
     suites = [suite for suite in headings if results.variants(suite)]
-    rows = [
-        {"Variant": name_of(results, name)}
-        | {headings[suite]: _two_figures(results.worst_error(name, suite)) for suite in suites}
-        for name in results.variants(*suites)
-        if pd.notna(results.worst_error(name, *suites))
-    ]
+    rows = []
+    for name in results.variants(*suites):
+        wrong, tried = results.wrong_points(name)
+        row = {headings[suite]: _two_figures(results.worst_error(name, suite)) for suite in suites}
+        if wrong:
+            row["Wrong at"] = f"{wrong} of {tried}"
+        if any(row.values()):
+            rows.append({"Variant": name_of(results, name)} | row)
     caption = (
         "The largest relative error at any point. In prefill and decode it is that of the worst "
         "token's attention against float32. For the whole model's logits it is against "
         f"transformers' eager attention. Measured on {words.machine(results)}, "
-        f"for {words.model_name(results)}."
+        f"for {results.model_name}."
     )
-    return pd.DataFrame(rows), caption
+    table = pd.DataFrame(rows)
+    if "Wrong at" in table:
+        caption += " At a point where a variant is wrong, the error is that of the failed check."
+    return table, caption
 
 
 def _two_figures(error: float) -> str | None:

@@ -22,6 +22,7 @@ from labkit.bench import (
     WrongResult,
     peak_memory,
     relative_error,
+    replays_correctly,
     require_memory,
     storage_bytes,
     time_variants,
@@ -110,9 +111,12 @@ class ModelPoint:
         attention = ContestantAttention(contestant, masked)
         routed = Variant(ROUTED, masked=masked, lossy=contestant.tolerance is not None)
         with unsupported_on_error(self._device):
-            self._logits(replace(routed, attend=attention.attend_and_check))
+            logits = self._logits(replace(routed, attend=attention.attend_and_check))
+            self._check_logits(routed, logits)
             variant = replace(routed, attend=attention.form.attend)
             self._refuse_waiting(variant)
+            if self._device.type == "cuda":
+                self._refuse_wrong_replay(variant)
             self.time({"trial": variant}, samples=1)  # so that a failure is not the others' too
         return variant
 
@@ -155,10 +159,7 @@ class ModelPoint:
     def check(self, variant: Variant) -> CheckedVariant:
         """Check a variant's logits and its kernel, and take its memory."""
         run = functools.partial(self._logits, variant)
-        error = relative_error(run(), self._reference)
-        limit = self.error_without_attention() / 2 if variant.lossy else self._limit
-        if not error <= limit:
-            raise WrongResult(f"the logits are off by {error:.2g}, above {limit:.2g}")
+        error = self._check_logits(variant, run())
         self._refuse_waiting(variant)
         step_bytes = peak_memory(run, self._device).above_baseline_bytes
         kernel = kernel_that_ran(variant.backend, run, self._device)
@@ -170,6 +171,21 @@ class ModelPoint:
             return {}
         steps = {name: functools.partial(self._run, variant) for name, variant in variants.items()}
         return time_variants(steps, self._device, reset=self._step.rewind, **timing)
+
+    def _check_logits(self, variant: Variant, logits: Tensor) -> float:
+        error = relative_error(logits, self._reference)
+        limit = self.error_without_attention() / 2 if variant.lossy else self._limit
+        if not error <= limit:
+            raise WrongResult(f"the logits are off by {error:.2g}, above {limit:.2g}")
+        return error
+
+    def _refuse_wrong_replay(self, variant: Variant) -> None:
+        step = functools.partial(self._run, variant)
+        check = functools.partial(self._check_logits, variant)
+        if not replays_correctly(step, check, self._step.rewind, self._device):
+            raise Unsupported(
+                "a CUDA graph does not replay its work; launch every kernel on the current stream"
+            )
 
     def _refuse_waiting(self, variant: Variant) -> None:
         if synchronises(functools.partial(self._logits, variant), self._device):

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection
 
 import pandas as pd
 
-from labkit.report import geomean, listed, series_label, significant
+from labkit.report import geomean, listed, series_label, shown_series, significant
 
 from .results import MASKED, PHASES, UNCAPPED, Results
 
@@ -18,7 +19,6 @@ _NAMES = {
     "flex": "FlexAttention",
     "sdpa": "stock SDPA",
     "sdpa_best": "best SDPA",
-    "sdpa_masked": "best SDPA with a mask",
 }
 _SUFFIXES = {UNCAPPED: "without the softcap", MASKED: "with a mask"}
 
@@ -30,10 +30,30 @@ def name_of(results: Results, variant: str) -> str:
 
 def in_words(results: Results, variant: str) -> str:
     """A name with a suffix follows the name that it extends."""
-    stem = results.stem_of(variant)
+    stem = "sdpa_best" if variant == "sdpa_masked" else results.stem_of(variant)
     if variant in _NAMES or stem == variant:
         return _NAMES.get(variant, variant)
-    return f"{name_of(results, stem)} {_SUFFIXES[variant.removeprefix(stem)]}"
+    suffix = MASKED if results.is_masked(variant) else UNCAPPED
+    return f"{name_of(results, stem)} {_SUFFIXES[suffix]}"
+
+
+def shown(results: Results, *suites: str) -> list[str]:
+    """The variants of these suites that the style drops neither by name nor by their stem's."""
+    names = results.variants(*suites)
+    kept = shown_series(names, {name: in_words(results, name) for name in names})
+    return [name for name in kept if shown_series([results.stem_of(name)])]
+
+
+def wrong_at(results: Results, variant: str) -> str:
+    """Such as `wrong at 3 of 7 points`, over the whole run, or nothing if it never was."""
+    wrong, tried = results.wrong_points(variant)
+    return f"wrong at {wrong} of {tried} point{'s' * (tried > 1)}" if wrong else ""
+
+
+def flagged_name(results: Results, variant: str) -> str:
+    """The name to put beside a speed or an error. It says so if the variant was ever wrong."""
+    name, wrong = name_of(results, variant), wrong_at(results, variant)
+    return f"{name} ({wrong})" if wrong else name
 
 
 def peer_name(results: Results, peer: str) -> str:
@@ -46,10 +66,11 @@ def peer_name(results: Results, peer: str) -> str:
 
 
 def legend_name(results: Results, variant: str, *suites: str) -> str:
-    """For a figure, where a contestant is shown with its error."""
-    name = name_of(results, variant)
+    """For a figure, where a contestant is shown with its error, or with how often it was wrong."""
+    name = flagged_name(results, variant)
     error = results.worst_error(variant, *suites)
-    if variant in results.contestants(*suites) and pd.notna(error):
+    is_right = not wrong_at(results, variant)
+    if variant in results.contestants(*suites) and pd.notna(error) and is_right:
         name += f" (error {error:.2g})"
     return f" {name}" if name.startswith("_") else name  # matplotlib would leave it out
 
@@ -67,24 +88,34 @@ def mean_speed(ratios: pd.DataFrame, peer: str, decimals: int = 2) -> str:
     return f"{speed} (geometric mean of {len(values)} points, {least} to {most}×)"
 
 
-def setting(results: Results, suites: Collection[str], batch_size: int | None = None) -> str:
-    """Sentences on what `suites` measured, on which device, and how."""
-    batch = f", at batch {batch_size}" if batch_size else ""
-    sentences = [f"Measured on {machine(results)}{batch}, for {_subject(results, suites)}."]
-    sentences += conditions(results, suites)
-    if "labkit" in results.variants(*suites):
+def setting(
+    results: Results, suites: Collection[str], names: list[str], batch_size: int | None = None
+) -> str:
+    """The end of a caption: the errors, device and method of the variants `names` in `suites`."""
+    batch = f" at batch {batch_size}" if batch_size else ""
+    sentences = _errors(results, suites, names)
+    sentences.append(f"{_subject(results, suites)}{batch} on {machine(results)}.")
+    sentences += conditions(results, suites, names)
+    if "labkit" in map(results.stem_of, names):
         sentences += caveats(results)
     return " ".join(sentences)
 
 
 def model_setting(results: Results) -> list[str]:
-    """The end of a caption about the whole model."""
-    sentences = contestant_errors(results, "whole_model")
-    if "sdpa_best" in results.variants("whole_model"):
-        sentences.append(best_sdpa(results))
-    if "sdpa" in results.variants("whole_model"):
-        sentences.append(f"The weaker peer is {peer_name(results, 'sdpa')}.")
-    return [*sentences, setting(results, ["whole_model"])]
+    """The end of a table's caption about the whole model."""
+    names = results.variants("whole_model")
+    sentences = [best_sdpa(results)] if "sdpa_best" in names else []
+    if "sdpa" in names:
+        sentences += [f"The weaker peer is {peer_name(results, 'sdpa')}.", *copied_heads(results)]
+    return [*sentences, setting(results, ["whole_model"], names)]
+
+
+def copied_heads(results: Results) -> list[str]:
+    """What must be said beside a ratio over the stock SDPA of an older transformers."""
+    version = [int(part) for part in re.findall(r"\d+", results.transformers_version or "")]
+    if version >= [5, 27]:
+        return []
+    return ["transformers 5.17 copies the KV heads at each step, and 5.27 no longer does."]
 
 
 def best_sdpa(results: Results) -> str:
@@ -95,8 +126,8 @@ def best_sdpa(results: Results) -> str:
     )
 
 
-def conditions(results: Results, suites: Collection[str]) -> list[str]:
-    """Sentences on the padding, the clock and the caches."""
+def conditions(results: Results, suites: Collection[str], names: list[str]) -> list[str]:
+    """Sentences on the padding, the clock and the caches, for the variants `names`."""
     sentences = []
     if results.parameters["padding"] and "whole_model" not in suites:
         sentences.append(f"Every other row is {results.parameters['padding']:.0%} padding.")
@@ -104,10 +135,10 @@ def conditions(results: Results, suites: Collection[str]) -> list[str]:
     if len(times):
         clock = "device" if times["clock"].iloc[0] == "device" else "wall-clock"
         caches = "a cold L2" if times["cache"].iloc[0] == "cold" else "warm caches"
-        whose = "whole model's" if "whole_model" in suites else "layer's"
-        sentences.append(f"The {whose} times are median {clock} times, with {caches}.")
-        for name in times["variant"][times["note"].str.contains("in no CUDA graph")].unique():
-            sentences.append(f"Some times of {name_of(results, name)} are not from a CUDA graph.")
+        sentences.append(f"Times are {clock} medians, with {caches}.")
+        ungraphed = times["variant"][times["note"].str.contains("in no CUDA graph")]
+        if eager := [name_of(results, name) for name in names if name in set(ungraphed)]:
+            sentences.append(f"Some times of {listed(eager)} are not from a CUDA graph.")
     return sentences
 
 
@@ -123,21 +154,16 @@ def _subject(results: Results, suites: Collection[str]) -> str:
     """The model or its layer, and which weights it had."""
     rows = results.run.results
     own = rows[rows["suite"].isin(suites)]
-    model = model_name(results)
+    model = results.model_name
     if "whole_model" in suites:
-        return f"the whole of {model} with random weights"
+        return f"The whole of {model} (random weights) ran"
     if results.is_bare:
-        return f"plain causal attention at the sizes of {model}"
-    return f"one attention layer of {model} with {own['source'].iloc[0].replace('_', ' ')}"
+        return f"Plain causal attention at the sizes of {model} ran"
+    return f"One attention layer of {model} ({own['source'].iloc[0].replace('_', ' ')}) ran"
 
 
 def machine(results: Results) -> str:
     return f"{results.run.record['device']} in {results.parameters['dtype']}"
-
-
-def model_name(results: Results) -> str:
-    """Without the folder or the owner that the parameter may have."""
-    return results.parameters["model"].rstrip("/").rpartition("/")[2]
 
 
 def origin(results: Results) -> str:
@@ -145,9 +171,26 @@ def origin(results: Results) -> str:
     return results.run.rows("flops", suite=PHASES, variant="needed")["note"].iloc[0]
 
 
-def contestant_errors(results: Results, *suites: str) -> list[str]:
-    """A sentence for a caption, if a contestant ran in these suites."""
-    errors = {name: results.worst_error(name, *suites) for name in results.contestants(*suites)}
-    parts = [f"{x:.2g} for {name_of(results, name)}" for name, x in errors.items() if pd.notna(x)]
+def _errors(results: Results, suites: Collection[str], names: list[str]) -> list[str]:
+    """A sentence on the contestants' errors, and one on each variant that was ever wrong."""
+    worst: dict[str, float] = {}  # a contestant with a mask counts as itself
+    for name in results.contestants(*suites):
+        error, stem = results.worst_error(name, *suites), results.stem_of(name)
+        if name in names and pd.notna(error) and not wrong_at(results, name):
+            worst[stem] = max(error, worst.get(stem, 0))
+    parts = [f"{error:.2g} for {name_of(results, name)}" for name, error in worst.items()]
     what = "of the logits" if "whole_model" in suites else "against float32"
-    return [f"The largest relative error {what} is {listed(parts)}."] if parts else []
+    sentences = [f"The largest relative error {what} is {listed(parts)}."] if parts else []
+    for name in names:
+        if results.stem_of(name) == name or results.stem_of(name) not in names:
+            sentences += wrongness(results, name)
+    return sentences
+
+
+def wrongness(results: Results, variant: str) -> list[str]:
+    """A sentence, if it was ever wrong."""
+    if not (wrong := wrong_at(results, variant)):
+        return []
+    error = results.worst_error(variant, *PHASES, "whole_model")
+    by = f", with errors up to {error:.2g}" if pd.notna(error) else ""
+    return [f"{name_of(results, variant)} is {wrong}{by}."]

@@ -21,6 +21,17 @@ def needed_flops(call: Call) -> int:
     return pairs * _flops_per_pair(call)
 
 
+def needed_bytes(call: Call) -> int:
+    """The queries and the result, and once each key and value that some query sees."""
+    batch, heads, queries, head_dim = call.q.shape
+    _, kv_heads, keys, _ = call.k.shape
+    seen_keys = batch * keys
+    if call.mask is not None:
+        seen_keys = sum(int(row[0].any(0).count_nonzero()) for row in call.mask)
+    vectors = batch * heads * queries + kv_heads * seen_keys
+    return vectors * (head_dim + call.v.shape[3]) * call.q.element_size()
+
+
 def flops_and_bytes(form: Form, call: Call) -> tuple[float, float]:
     """math scores every pair. Given a mask, so do all others but flex and labkit's decode.
 

@@ -19,7 +19,7 @@ from labkit.bench import Timing, Unsupported, WrongResult
 from labkit.report import PaperStyle, styled
 from labkit.results import Run
 from labkit.study import Contestant
-from labkit_studies.attention_backends import figures, findings, tables
+from labkit_studies.attention_backends import captions, figures, findings, tables
 from labkit_studies.attention_backends.contestants import ContestantAttention, mask_keywords
 from labkit_studies.attention_backends.layer_point import LayerPoint
 from labkit_studies.attention_backends.results import Results
@@ -28,6 +28,7 @@ from labkit_studies.attention_backends.whole_model import (
     build_model,
     contestant_variants,
 )
+from labkit_studies.attention_backends.words import legend_name
 
 NAMES = ["plain", "fp8_cache", "decode_only"]
 
@@ -144,8 +145,8 @@ def results_of(run, rows=None):
 
 def texts_in_figures(results):
     drawn = [figures.comparison, figures.scaling, figures.prefill_against_decode, figures.roofline]
-    for figure, _ in [*(draw(results, 1) for draw in drawn), figures.whole_model(results)]:
-        yield " ".join(text.get_text() for text in figure.findobj(Text))
+    for figure, caption in [*(draw(results, 1) for draw in drawn), figures.whole_model(results)]:
+        yield " ".join([caption, *(text.get_text() for text in figure.findobj(Text))])
 
 
 def test_contestants_are_in_every_table_finding_and_macro(run):
@@ -181,12 +182,70 @@ def test_figures_show_each_contestants_error_and_a_variant_that_has_only_its_tim
 
 
 def test_a_style_renames_and_drops_series(run):
-    with styled(PaperStyle(rename={"plain": "Ours"}, drop=("fp8_cache", "math"))):
+    with styled(PaperStyle(rename={"plain": "Ours", "labkit": "Base"}, drop=("fp8_cache", "math"))):
         results = results_of(run)
         for text in texts_in_figures(results):
             assert "Ours" in text
-            assert not any(name in text for name in ("plain", "fp8_cache", "SDPA math"))
+            assert not any(name in text for name in ("plain", "fp8_cache", "SDPA math", "labkit"))
         assert "fp8_cache is" in " ".join(findings.paragraphs(results))
+
+
+def test_a_wrong_contestant_says_so_beside_each_speed_and_error(run):
+    def unmasked(q, k_cache, v_cache, causal):
+        return plain(q, k_cache, v_cache)
+
+    failure = layer_rows(layer_of().step(False, 1, 16), entered(unmasked))["unmasked", "latency"]
+    rows = run.results.query("variant != 'plain' or suite != 'prefill' or metric == 'latency'")
+    rows = rows.copy()
+    failed = (rows["variant"] == "plain") & (rows["suite"] == "prefill")
+    rows.loc[failed, ["value", "status", "note"]] = [float("nan"), failure.status, failure.note]
+    results = results_of(run, rows)
+    errors = tables.errors(results)[0].set_index("Variant").loc["plain"]
+    assert float(errors["Prefill"]) > 0.5 and errors["Wrong at"] == "3 of 7"
+    numbers = findings.numbers(results)
+    assert numbers["plain_prefill_error"] > 0.5 and numbers["plain_points_wrong"] == 3
+    texts = [
+        legend_name(results, "plain", "decode"),
+        legend_name(results, "plain_masked", "whole_model"),
+        captions.scaling(results, 1),
+        captions.whole_model(results, [1]),
+        tables.layer(results, "decode")[1],
+        tables.whole_model_speedup(results)[1],
+        next(text for text in findings.paragraphs(results) if "plain" in text),
+    ]
+    assert all("wrong at 3 of 7 points" in text for text in texts)
+
+
+def test_the_least_bytes_leave_out_the_padding():
+    step = layer_of().step(True, 2, 16, padding=0.5)
+    call, rows = step.attention_call(), layer_rows(step)
+    assert rows["needed", "bytes"].value == 2 * call.q.nbytes + 0.75 * 2 * call.k.nbytes
+    assert rows["needed", "bytes"].value < rows["flash", "bytes"].value
+
+
+def test_a_caption_gives_a_contestant_that_wins(run):
+    rows = run.results.copy()
+    ratios = rows["metric"] == "attention_speedup"
+    rows.loc[ratios & (rows["variant"] == "decode_only"), "value"] = 2.0
+    caption = captions.comparison(results_of(run, rows), 1)
+    assert "In decode attention, of the built-in backends, " in caption
+    assert "decode_only is 2.00× as fast as the best built-in backend" in caption
+
+
+def test_a_result_that_is_left_from_the_capture_is_no_replay(monkeypatch):
+    def replay(work, check, reset, device):
+        captured = work()
+        reset()
+        check(work())
+        with pytest.raises(WrongResult):
+            check(captured)
+        return True
+
+    monkeypatch.setattr(f"{ContestantAttention.__module__}.replays_correctly", replay)
+    call = layer_of().step(True, 2, 16).attention_call()
+    queries = call.q.clone()
+    assert ContestantAttention(entered(plain)).replays(call)
+    assert torch.equal(call.q, queries)
 
 
 @pytest.mark.gpu
@@ -195,15 +254,26 @@ def test_contestants_are_timed_in_cuda_graphs():
         q.sum().item()
         return plain(q, *args, **options)
 
+    def strays(q, *args, **options):
+        """Its last kernel is on the default stream, so a graph leaves it out."""
+        result = plain(q, *args, **options)
+        out = torch.zeros_like(result)
+        with torch.cuda.stream(torch.cuda.default_stream()):
+            out.add_(result)
+        return out
+
     cuda = torch.device("cuda")
-    contestants = [entered(x) for x in (plain, fp8_cache, flash_attn_with_kvcache, waits)]
+    contestants = [entered(x) for x in (plain, fp8_cache, flash_attn_with_kvcache, waits, strays)]
     for decoding in (False, True):
         step = layer_of(device=cuda).step(decoding, 2, 256, padding=0.3)
         rows = layer_rows(step, *contestants, backends=("cudnn", "labkit"))
         assert set(statuses(rows).values()) == {"ok"}
-        assert "no CUDA graph" in rows["waits", "latency"].note
-        assert "no CUDA graph" not in rows["plain", "latency"].note
+        eager = {x.name for x in contestants if "no CUDA graph" in rows[x.name, "latency"].note}
+        assert eager == {"waits", "strays"}
     rows = model_rows(build_model(named(), torch.float16, cuda), *contestants)
     found = {name: status for name, status in statuses(rows).items() if status != "ok"}
-    assert found == dict.fromkeys(["waits", "waits_masked"], "unsupported")
+    assert found == dict.fromkeys(
+        ["waits", "waits_masked", "strays", "strays_masked"], "unsupported"
+    )
+    assert "current stream" in rows["strays", "tpot"].note
     assert rows["plain", "speedup"].clock == "device"
