@@ -11,7 +11,7 @@ from labkit_studies.split_kv.words import WORDS
 
 
 def test_split_kv_reserves_every_name_that_it_has_words_for():
-    assert set(WORDS) <= set(built_in_names([2], [16]))
+    assert set(WORDS) <= set(built_in_names([]))
 
 
 def test_a_function_named_masked_is_timed_among_the_variants_without_a_mask():

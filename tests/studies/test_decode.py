@@ -1,5 +1,6 @@
 """The split-KV study's inputs, peers, contestants and borrowed heuristics."""
 
+import re
 import sys
 from types import SimpleNamespace
 
@@ -9,19 +10,20 @@ import torch
 from attention_support import oracle
 from hypothesis import given
 from hypothesis import strategies as st
-from support import CPU, DEVICES
+from support import CPU, DEVICES, ROOT
 
 from labkit.attention import flash_attn_with_kvcache
 from labkit.bench import Unsupported, WrongResult
 from labkit.bench.decode_workload import DecodeWorkload
 from labkit.kernels.split_kv.plans import Shape
+from labkit.study import load_contestants
 from labkit_studies.split_kv import peers as decode_peers
 from labkit_studies.split_kv.checks import drop_unfit, entered
 from labkit_studies.split_kv.heuristics import fa2_splits, fa3_splits
 from labkit_studies.split_kv.peers import fastest_form, sdpa_form
 from labkit_studies.split_kv.shapes import SHAPE, parse_shape
 from labkit_studies.split_kv.timer import EagerCalls, Timer
-from labkit_studies.split_kv.variants import CONTROLS
+from labkit_studies.split_kv.variants import CONTROLS, built_in_names, is_contestant
 
 
 def workload(queries=3, lengths=(32, 32), device=CPU):
@@ -131,6 +133,36 @@ def test_a_contestant_that_changes_its_inputs_changes_only_its_own():
     assert "changes its inputs" in rows["erases"].note and not rows["plain"].note
     Timer(CPU, torch.bfloat16, 1, None).time(work, variants)
     assert work.check(work.picked()[0]()) < 0.01
+
+
+def test_a_contestant_that_is_right_only_once_is_wrong():
+    total = torch.zeros(())
+
+    def accumulates(*inputs, **options):
+        return total.add_(1) * mine.plain(*inputs, **options)
+
+    variants, rows = try_out(workload(), accumulates)
+    assert list(variants) == ["labkit"] and rows["accumulates"].status == "wrong"
+    assert "in a later call" in rows["accumulates"].note
+
+
+@pytest.mark.parametrize("name", ["packed_7", "unpacked_999", "pages_3"])
+def test_a_function_named_like_a_count_that_is_not_swept_is_still_a_contestant(tmp_path, name):
+    (tmp_path / "my.py").write_text(f"def {name}(): ...")
+    texts = [f"{tmp_path / 'my.py'}:{name}"]
+    (contestant,) = load_contestants(texts, built_in_names(texts))
+    assert is_contestant(contestant.name)
+
+
+@pytest.mark.parametrize(("queries", "lengths"), [(1, (48, 8)), (4, (32, 32))])
+def test_the_manuals_contestant_is_right_on_the_grid_and_on_ragged_rows(queries, lengths):
+    page = (ROOT / "docs" / "studies" / "split_kv.md").read_text()
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    work = workload(queries, lengths)
+    assert list(try_out(work, names["attend"])[0]) == ["attend", "labkit"]
+    if len(set(lengths)) == 1:
+        assert work.check(names["attend"](*work.gathered[0], causal=True), tolerance=0.016) > 0
 
 
 @pytest.mark.gpu

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from notebook_support import by_command, check_refused, in_fork
@@ -62,8 +63,9 @@ def test_a_contestant_is_in_every_suite_table_caption_and_macro(run):
     for name in TABLES:
         assert "lossy" in (run.folder / f"{name}.csv").read_text()
     texts = [f"{name}.caption.txt" for name in FIGURES] + [f"{name}.md" for name in TABLES]
-    for name in [*texts, "findings.md"]:
-        assert "lossy has a relative error against float32" in (run.folder / name).read_text()
+    for name in texts:
+        assert re.search(r"lossy, \S+ as fast as labkit, error 0", (run.folder / name).read_text())
+    assert "The relative error of lossy" in (run.folder / "findings.md").read_text()
     numbers = json.loads((run.folder / "numbers.json").read_text())
     assert float(numbers["error_of_lossy"]) == pytest.approx(errors["value"].max(), rel=0.1)
     assert {"speedup_of_plain", "grid_speedup_of_plain", "held_out_percent_of_plain"} < set(numbers)

@@ -66,6 +66,12 @@ def _try_out(work: DecodeWorkload, calls: Calls) -> tuple[Calls, float, str]:
     error = work.check(trial[0](), tolerance=tolerance)
     waits = _waits_for_gpu(trial[0], work.device)
     changes_inputs = not all(map(torch.equal, _tensors_of(trial[0]), _tensors_of(calls[0])))
+    if work.device.type != "cuda":  # one that keeps state may be right only once
+        again = _on_copied_inputs(calls) if changes_inputs else trial
+        try:
+            work.check(again[0](), tolerance=tolerance)
+        except WrongResult as fault:
+            raise WrongResult(f"in a later call, {fault}") from None
     if work.device.type == "cuda" and not waits:
         replayed = work.replayed(trial[0])
         if not changes_inputs:  # else its later results rightly differ from its first

@@ -5,6 +5,8 @@ A claim is empty if the run lacks its rows.
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 import pandas as pd
 
 from labkit.report import geomean, listed, significant, span_of
@@ -41,28 +43,45 @@ def rules_by_strength(group: Efficiencies) -> list[str]:
     return sorted(others, key=lambda name: -group.percents(name).mean())
 
 
-def efficiency(group: Efficiencies, kernel: str) -> str:
-    """labkit is set beside the strongest other rule."""
+def efficiency(group: Efficiencies, kernel: str, dropped: Collection[str] = ()) -> str:
+    """labkit is set beside the strongest other rule that is not `dropped`."""
     percents = group.percents(kernel)
     if percents.empty:
         return ""
     reached = f"{percents.mean():.1f}% of the best split count's speed on average"
     reached += f" and {percents.min():.1f}% at worst"
     if kernel != "labkit":
-        return f"{where(group)}, {label(kernel)} runs at {reached}."
+        return f"{where(group)}, {label(kernel)} reaches {reached}."
     text = f"{where(group)}, its rule reaches {reached}."
-    if others := rules_by_strength(group):
-        theirs = mean_and_worst(group.percents(others[0]))
-        text += f" The strongest alternative, {label(others[0])}, reaches {theirs}."
+    rules = rules_by_strength(group)
+    if rival := next((name for name in rules if name not in dropped), None):
+        which = "alternative" if rival == rules[0] else "alternative shown"
+        theirs = mean_and_worst(group.percents(rival))
+        text += f" The strongest {which}, {label(rival)}, reaches {theirs}."
     return text
 
 
-def on_own_shapes(run: Run, kernel: str) -> str:
+def on_own_shapes(run: Run, kernel: str, dropped: Collection[str] = ()) -> str:
     rows = run.rows("speedup", suite="peers", variant=kernel)
     if rows.empty:
         return ""
-    speed = times_as_fast(rows, best_peer_of(rows))
+    speed = times_as_fast(rows, best_peer_of(rows, dropped))
     return f"With one query token on the chosen shapes, {label(kernel)} is {speed}."
+
+
+def over_fastest(run: Run, kernel: str) -> str:
+    """The whole grid in one sentence."""
+    rows = of_kernel(over_fastest_rival(run), kernel)
+    means = []
+    for part in (one_token(rows), several_tokens(rows)):
+        if len(part):
+            lengths = span_of(part["query_len"].astype(int))
+            tokens = "one query token" if lengths == "1" else f"{lengths} query tokens"
+            means.append(f"{significant(geomean(part['value']))}× with {tokens}")
+    return (
+        f"As a geometric mean, the speed-up of {label(kernel)} over the fastest rival of each "
+        f"point is {listed(means)}."
+    )
 
 
 def on_grid(run: Run, kernel: str) -> str:
@@ -121,15 +140,16 @@ def ragged(run: Run, variant: str) -> str:
     )
 
 
-def paging(run: Run, kernel: str) -> str:
+def paging(run: Run, kernel: str, sizes: Collection[int] | None = None) -> str:
     rows = of_kernel(run.rows("paging_cost", suite="paged"), kernel)
-    if rows.empty:
-        return ""
     costs = [
-        f"{span_of(cost, unit='×')} as long with pages of {counted(size, 'token')}"
+        f"{span_of(cost, unit='×')} with {size:,}-token pages"
         for size, cost in rows["value"].groupby(rows["variant"].map(page_size))
+        if sizes is None or size in sizes
     ]
-    return f"Compared with a contiguous cache, {label(kernel)} takes {listed(costs)}."
+    if not costs:
+        return ""
+    return f"Relative to a contiguous cache, the time of {label(kernel)} is {listed(costs)}."
 
 
 def over_labkit(run: Run, contestant: str) -> str:

@@ -1,4 +1,7 @@
-"""The study's figures. Each function yields a name, a figure and its caption, if it has rows."""
+"""The study's figures. Each function yields a name, a figure and its caption, if it has rows.
+
+A caption opens with the finding for the first kernel that is drawn, and names no dropped series.
+"""
 
 from __future__ import annotations
 
@@ -18,9 +21,10 @@ from labkit.report import (
     COLUMN_IN,
     PAGE_IN,
     Style,
+    context_axis,
     current_style,
-    draw_points,
     legend,
+    listed,
     log_steps,
     new_figure,
     paragraph,
@@ -30,6 +34,7 @@ from labkit.report import (
     shown_series,
     significant,
     span_of,
+    style_of,
 )
 from labkit.results import Run
 
@@ -51,8 +56,8 @@ from .variants import CONTROLS, HEURISTICS, PEERS, SDPA_PEERS, with_case
 from .words import (
     INTERVALS,
     WORDS,
+    contestants_note,
     counted,
-    errors_note,
     label,
     layout_label,
     layouts_phrase,
@@ -62,10 +67,8 @@ from .words import (
 )
 
 Figures = Iterator[tuple[str, Figure, str]]
-_HOLLOW: dict[str, Any] = {"markerfacecolor": "none"}
 _RULE: dict[str, Any] = {"color": "0.4", "linewidth": 0.6, "zorder": 1}  # a line to compare with
 _MOST_SHAPES = 40  # that fit on a page
-_LAYOUT_KEY = "A head layout is query heads/KV heads×head dimension."
 
 
 def peers(run: Run) -> Figures:
@@ -92,7 +95,7 @@ def peers(run: Run) -> Figures:
         for ax, rows, names in ((left, latencies, timed), (right, speedups, raced)):
             for name, shift in zip(names, _side_by_side(len(names), 0.5), strict=True):
                 own = of_variant(rows, name).merge(shapes)
-                look = {"label": label(name), **({} if name in kernels else _HOLLOW)}
+                look = {"label": label(name), "markersize": 4 if name in kernels else 3}
                 _marks(ax, own["place"] + shift, own, styles[name], horizontal=True, **look)
             ax.set_yticks(np.arange(len(shapes)) + 0.5, minor=True)
             ax.tick_params(axis="y", which="both", length=0)
@@ -107,28 +110,19 @@ def peers(run: Run) -> Figures:
             right.set_xscale("log")
             _label_log_x(right)
         legend(figure)
+    drawn = [name for name in kernels if name in timed]
+    has_room = "labkit_roomy" in raced
     caption = paragraph(
-        *(claims.on_own_shapes(run, name) for name in kernels),
-        "Each line is a shape: query heads/KV heads×head dimension, then context × batch size.",
-        _harder_calls_key(run, raced),
-        method(run),
+        *(claims.on_own_shapes(run, name, _dropped(PEERS)) for name in drawn[:1]),
+        "Each line is query heads/KV heads×head dimension, then context × batch size.",
+        f"Spare capacity is room for {parameters(run).capacity:,} tokens." if has_room else "",
+        "After another kernel, the peer follows one too." if "labkit_spaced" in raced else "",
         INTERVALS,
         tuning_note(latencies),
-        errors_note(run, "peers"),
+        method(run),
+        contestants_note(run, drawn, suite="peers"),
     )
     yield "peers", figure, caption
-
-
-def _harder_calls_key(run: Run, shown: Sequence[str]) -> str:
-    meanings = {
-        "labkit_lengths": "reads lengths and row indices",
-        "labkit_roomy": f"reads them in rows with room for {parameters(run).capacity:,} tokens",
-        "labkit_spaced": "follows a tiny kernel, as the peer then does",
-    }
-    cases = [meaning for name, meaning in meanings.items() if name in shown]
-    if not cases:
-        return ""
-    return f"Hollow markers on the right are for a call that {', or '.join(cases)}."
 
 
 def splits(run: Run) -> Figures:
@@ -163,16 +157,16 @@ def _splits_caption(run: Run, rows: pd.DataFrame) -> str:
         ends = best[best["batch_size"].isin(best["batch_size"].agg(["min", "max"]))]
         counts = [f"{span_of(x)} at batch size {n}" for n, x in ends.groupby("batch_size")["value"]]
         finding = f"{tokens}, the best number of splits is {' and '.join(counts)}."
-    has_contestants = bool(contestants_in(rows))
+    curves = f"Curves force each count on {label('labkit')} (six short samples)."
+    has_curves = len(best) and shown_series(["packed", "unpacked"], WORDS)
     return paragraph(
         finding,
-        "Each panel is a context × batch size. Curves are labkit's kernel with each count forced,",
-        "from six short samples, and hollow markers are the count that each rule chooses.",
-        "A level line is a contestant, which chooses for itself." if has_contestants else "",
-        setting(run),
+        "Each panel is a context × batch size.",
+        curves if has_curves else "",
+        "Large markers are the rules' choices." if _shown(rows, HEURISTICS[:3]) else "",
         INTERVALS,
-        tuning_note(rows),
-        errors_note(run, "splits"),
+        setting(run),
+        contestants_note(run, _shown(rows, kernels_in(rows)), suite="splits", query_len=query_len),
     )
 
 
@@ -190,9 +184,9 @@ def _splits_panel(ax: Axes, run: Run, point: dict[str, Any]) -> None:
     latencies = run.rows("latency", suite="splits", **point)
     chosen = run.rows("splits", suite="splits", **point)
     styles = _styles(ax.figure, run, HEURISTICS)
-    sizes = {"fa2_heuristic": 7, "fa3_heuristic": 5.5, "labkit": 4}
+    sizes = {"fa2_heuristic": 8, "fa3_heuristic": 6, "labkit": 3.5}
     for name in _shown(latencies.merge(chosen["variant"]), sizes):
-        look = {"label": label(name), "markersize": sizes[name], **_HOLLOW}
+        look = {"label": label(name), "markersize": sizes[name]}
         x = of_variant(chosen, name)["value"]
         _marks(ax, x, of_variant(latencies, name), styles[name], **look)
     counts = parameters(run).split_counts
@@ -229,7 +223,7 @@ def heuristics(run: Run) -> Figures:
             for place, name in enumerate(names):
                 rows = of_variant(group.rows, name).sort_values([*GRID, *LAYOUT])
                 y = place + _side_by_side(len(rows), 0.6)
-                look = {"horizontal": True, "scale": 100, "markersize": 2.5, **_HOLLOW}
+                look = {"horizontal": True, "scale": 100, "markersize": 1.8}
                 _marks(ax, y, rows, styles[name], **look)
                 ax.vlines(group.percents(name).mean(), place - 0.42, place + 0.42, color="black")
             ax.set_yticks(range(len(names)), map(label, names))
@@ -240,14 +234,14 @@ def heuristics(run: Run) -> Figures:
             ax.set_title(f"{subject}, {'tuned on' if group.tuned else 'not tuned on'}")
         axes[-1, 0].set_xlabel("speed (% of the best count's)")
         axes[-1, 0].set_xlim(left=0)
+    drawn = shown_series(kernels_in(pd.concat([group.rows for group in groups])), WORDS)
     caption = paragraph(
-        *(claims.efficiency(groups[0], name) for name in kernels_in(groups[0].rows)),
-        "Each marker is a ratio of medians at one context, batch size and query length, with its",
-        "95% interval. Every rule drives labkit's kernel. A black bar is the mean, in which a rule",
-        "counts as 100% at most.",
-        _LAYOUT_KEY,
+        *(claims.efficiency(groups[0], name, _dropped(HEURISTICS)) for name in drawn[:1]),
+        "Each marker is one shape's ratio of medians, with its 95% interval.",
+        "Black bars are means, with every marker capped at 100%.",
+        f"All rules drive {label('labkit')}." if set(HEURISTICS) & set(shown[0]) else "",
         method(run),
-        errors_note(run, ["splits", "held_out"]),
+        contestants_note(run, drawn, suite=["splits", "held_out"]),
     )
     yield "heuristics", figure, caption
 
@@ -277,13 +271,16 @@ def speedup(run: Run) -> Figures:
         bar = figure.colorbar(shades, ax=axes, label="speed-up", aspect=12 * len(kernels))
         bar.set_ticks([1 / limit, 1, limit], labels=[f"1/{limit}", "1", str(limit)])
         bar.minorticks_off()
+    timed = grid_rows(run, "latency")
+    peers_timed = [name for name in PEERS if name in set(timed["variant"])]
+    rivals = "the peers" if _dropped(peers_timed) else listed(map(label, peers_timed))
+    spared = ", and SDPA may drop its causal mask" if timed["variant"].isin(CONTROLS).any() else ""
     caption = paragraph(
-        *(paragraph(claims.on_grid(run, x), claims.with_several_tokens(run, x)) for x in kernels),
-        "Each cell is a ratio of medians, over the fastest rival at that point, masked or not.",
-        "Blue is faster than that rival.",
+        claims.over_fastest(run, kernels[0]),
+        f"The rivals are {rivals or 'unmasked'}{spared}.",
+        "Cells are ratios of medians, and blue is faster.",
         setting(run),
-        tuning_note(speedups),
-        errors_note(run, "grid"),
+        contestants_note(run, kernels, suite="grid"),
     )
     yield "speedup", figure, caption
 
@@ -328,7 +325,7 @@ def bandwidth(run: Run) -> Figures:
         for ax, length in zip(axes.flat, lengths, strict=True):
             for name in names:
                 own = of_variant(rows[rows["query_len"] == length], name)
-                look = {"markersize": 3, "zorder": 3} if name in kernels else _HOLLOW
+                look = {"markersize": 2.2, "zorder": 3} if name in kernels else {"markersize": 3.5}
                 _marks(ax, own["bytes"] / MIB, own, styles[name], label=label(name), **look)
             if peak:
                 ax.axhline(peak, label="data sheet", **_RULE)
@@ -338,14 +335,14 @@ def bandwidth(run: Run) -> Figures:
         ax.set_ylim(0, 1.05 * max(ax.get_ylim()[1], peak or 0))
         _label_log_x(ax)
         legend(figure)
+    drawn = [name for name in kernels if name in names]
     caption = paragraph(
-        *(claims.bandwidth(run, name) for name in kernels),
-        "Bandwidth is the least traffic of a call over its time, at each context and batch size.",
-        "With several query tokens, SDPA is spared its causal mask." if lengths[-1] > 1 else "",
-        setting(run),
+        *(claims.bandwidth(run, name) for name in drawn[:1]),
+        "Bandwidth is a call's least traffic over its time.",
+        "Unmasked SDPA is spared the causal mask." if set(CONTROLS) & set(names) else "",
         INTERVALS,
-        tuning_note(rows),
-        errors_note(run, "grid"),
+        setting(run),
+        contestants_note(run, drawn, suite="grid", query_len=lengths),
     )
     yield "bandwidth", figure, caption
 
@@ -353,28 +350,39 @@ def bandwidth(run: Run) -> Figures:
 def ragged(run: Run) -> Figures:
     """The bandwidth of one long row among short ones, beside an even batch's."""
     rows = run.rows("bandwidth", suite="ragged")
-    contestants = contestants_in(rows)
-    words = WORDS | {with_case(x, "even"): f"{label(x)}, even batch" for x in contestants}
-    order = ["even", *HEURISTICS]
-    for name in shown_series(contestants):
-        order += [with_case(name, "even"), name]
-    names = [name for name in shown_series(order, words) if name in set(rows["variant"])]
+    names = _shown(rows, [*HEURISTICS, *contestants_in(rows)])
     if not names:
         return
-    with new_figure(COLUMN_IN, 2 + 0.08 * len(names)) as (figure, ax):
-        _styles(figure, run, [])
-        draw_points(ax, rows, ["context"], names, words=words)
+    drawn = [name for name in names if name not in HEURISTICS[1:]]
+    twins = {name: with_case(name, "even") for name in drawn}
+    words = {twin: f"{label(name)}, even batch" for name, twin in twins.items() if twin != "even"}
+    twins = {
+        name: twin
+        for name, twin in twins.items()
+        if twin in set(rows["variant"]) and shown_series([twin], WORDS | words)
+    }
+    with new_figure(COLUMN_IN, 1.8 + 0.14 * (len(names) + len(twins))) as (figure, ax):
+        styles = _styles(figure, run, names)
+        own_colors = current_style().colors
+        for name in names:
+            own = of_variant(rows, name).sort_values("context")
+            _marks(ax, own["context"], own, styles[name], label=label(name), linestyle="-")
+            if twin := twins.get(name):
+                own = of_variant(rows, twin).sort_values("context")
+                text = series_label(twin, words) if twin in words else label(twin)
+                color = style_of(twin).color if twin in own_colors else styles[name].color
+                _marks(ax, own["context"], own, Style(color, "+"), label=text, linestyle=":")
+        context_axis(ax, rows["context"], 5)
         ax.set_ylim(0, 1.05 * ax.get_ylim()[1])
         ax.set(xlabel="tokens in the long row", ylabel="bandwidth (GB/s)")
         legend(figure)
     caption = paragraph(
-        *(claims.ragged(run, name) for name in kernels_in(rows)),
-        "The even batch has the same bytes, and there is one query token. The rules give labkit's",
-        "kernel one count for all rows.",
-        setting(run),
+        *(claims.ragged(run, name) for name in drawn[:1]),
+        "There is one query token.",
+        "Even batches have the same bytes." if twins else "",
         INTERVALS,
-        tuning_note(rows),
-        errors_note(run, "ragged"),
+        setting(run),
+        contestants_note(run, drawn, suite="ragged"),
     )
     yield "ragged", figure, caption
 
@@ -401,7 +409,7 @@ def paged(run: Run) -> Figures:
             for name in names:
                 for place, length in enumerate(lengths):
                     rows = own[(own["page"] == sizes[name]) & (own["query_len"] == length)]
-                    look = {"label": series_label(name, words), "markersize": 2.5, **_HOLLOW}
+                    look = {"label": series_label(name, words), "markersize": 1.8}
                     _marks(ax, place + _side_by_side(len(rows), 0.7), rows, styles[name], **look)
             ax.axhline(1, **_RULE)
             ax.set_title(label(kernel) if kernels != ["labkit"] else "")
@@ -411,12 +419,11 @@ def paged(run: Run) -> Figures:
         ax.set(xlabel="query tokens", xlim=(-0.5, len(lengths) - 0.5))
         legend(figure)
     caption = paragraph(
-        *(claims.paging(run, name) for name in kernels),
-        "Each marker is a ratio of medians at one context and batch size, with its 95% interval.",
+        claims.paging(run, kernels[0], [sizes[name] for name in names]),
+        "Markers are ratios of medians with 95% intervals.",
         "Within a group, the cache grows from left to right.",
         setting(run),
-        tuning_note(costs),
-        errors_note(run, "paged"),
+        contestants_note(run, kernels, suite="paged"),
     )
     yield "paged", figure, caption
 
@@ -424,6 +431,10 @@ def paged(run: Run) -> Figures:
 def _shown(rows: pd.DataFrame, names: Iterable[str]) -> list[str]:
     """Those of `names` that have rows, and that the style does not drop."""
     return shown_series([name for name in names if name in set(rows["variant"])], WORDS)
+
+
+def _dropped(names: Sequence[str]) -> set[str]:
+    return set(names) - set(shown_series(names, WORDS))
 
 
 def _styles(figure: object, run: Run, names: Iterable[str]) -> dict[str, Style]:

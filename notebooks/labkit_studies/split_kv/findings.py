@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from labkit.report import listed, paragraph, significant, span_of, tally
+from labkit.report import geomean, listed, paragraph, significant, span_of, tally
 from labkit.results import Run
 
 from . import claims
@@ -17,7 +17,6 @@ from .reading import (
     efficiencies,
     grid_rows,
     kernels_in,
-    layouts_of,
     of_kernel,
     on_gpu,
     one_token,
@@ -25,16 +24,19 @@ from .reading import (
     parameters,
     several_tokens,
     tuned_on,
+    worst_error,
 )
 from .shapes import GRID
 from .variants import CONTROLS, HEURISTICS, PEERS
 from .words import (
     counted,
-    error_of,
+    failures,
     label,
     setting,
     times_as_fast,
+    timing_notes,
     tuning_note,
+    with_failures,
 )
 
 
@@ -45,15 +47,18 @@ def findings(run: Run) -> list[str]:
         _answer(run, groups[0]) if groups else "",
         _one_token_race(run),
         claims.with_several_tokens(run, "labkit"),
-        *(_contestant(run, name) for name in contestants_in(run.results)),
-        *(_sweeps(run, group, is_answer=group is groups[0]) for group in groups),
+        *(text for name in contestants_in(run.results) for text in _contestant(run, name)),
+        *(_other_rules(group, is_answer=group is groups[0]) for group in groups),
+        _sweeps(run),
         *_each_rival(run),
         _harder_calls(run),
         _host(run),
+        _memory(run, "labkit"),
+        paragraph(*(claims.ragged(run, name) for name in HEURISTICS)),
+        claims.paging(run, "labkit"),
+        _repeats(run),
+        setting(run),
     ]
-    for kernel in kernels_in(run.results):
-        paragraphs += [_memory(run, kernel), _ragged(run, kernel), claims.paging(run, kernel)]
-    paragraphs += [_repeats(run), setting(run)]
     return [text for text in paragraphs if text]
 
 
@@ -77,65 +82,73 @@ def _one_token_race(run: Run) -> str:
     if not tuned_on(raced).all():
         return paragraph(text, tuning_note(raced))
     return (
-        f"{text} The peers were timed only on head layouts that labkit was tuned on, so no "
-        "speed-up over them is held out."
+        f"{text} The peers were timed only on head layouts that {label('labkit')} was tuned "
+        "on, so no speed-up over them is held out."
     )
 
 
-def _contestant(run: Run, name: str) -> str:
-    """How it did, how accurate it is, and how much of the run it is missing from."""
-    outcomes = of_kernel(run.results, name)
-    missing = outcomes[outcomes["status"] != "ok"]
-    checked = outcomes[outcomes["metric"] == "relative_error"]
-    if checked.empty:
-        statuses = " or ".join(missing["status"].unique()).replace("_", " ")
-        return f"{label(name)} was timed at no point, because it was {statuses} at each."
-    gaps = [
-        f"{status.replace('_', ' ')} in {count}"
-        for status, count in missing["status"].value_counts(sort=False).items()
-        if count
-    ]
-    cases = counted(len(checked) + len(missing), "case")
-    return paragraph(
+def _contestant(run: Run, name: str) -> Iterator[str]:
+    """Its failures, its accuracy and its races, and then its other measurements."""
+    failed, error = failures(run, name), worst_error(run, name)
+    accuracy = ""
+    if not np.isnan(error):
+        accuracy = f"The relative error of {label(name)} against float32 is at most "
+        accuracy += significant(error, 2)
+        if not np.isnan(ours := worst_error(run, "labkit")):
+            accuracy += f", and that of {label('labkit')} at most {significant(ours, 2)}"
+        accuracy += "."
+    yield paragraph(
+        f"{label(name)} was {failed}, and was not timed there." if failed else "",
+        accuracy,
+        *timing_notes(run, name),
         claims.on_own_shapes(run, name),
         claims.on_grid(run, name),
         claims.with_several_tokens(run, name),
         claims.over_labkit(run, name),
-        error_of(run, name),
-        f"Of {cases}, it was {listed(gaps)}, which its means leave out." if gaps else "",
+    )
+    rest = paragraph(
+        *(claims.efficiency(group, name) for group in efficiencies(run)),
+        _memory(run, name),
+        claims.ragged(run, name),
+        claims.paging(run, name),
+    )
+    if rest:
+        yield paragraph(rest, f"It was {failed}, which these leave out." if failed else "")
+
+
+def _other_rules(group: Efficiencies, is_answer: bool) -> str:
+    """The rules on one group of layouts, less those that the answer has given."""
+    others = claims.rules_by_strength(group)
+    names = others[1:] if is_answer else [x for x in ("labkit", *others) if x in group.variants()]
+    if not names:
+        return ""
+    means = listed(f"{group.percents(x).mean():.1f}% for {label(x)}" for x in names)
+    worst = listed(f"{group.percents(x).min():.1f}%" for x in names)
+    return (
+        f"{claims.where(group)}, the mean share of the best count's speed is {means} "
+        f"({worst} at worst)."
     )
 
 
-def _sweeps(run: Run, group: Efficiencies, is_answer: bool) -> str:
-    """What the sweeps of one group of layouts show, less what the answer has said."""
-    layouts = layouts_of(group.rows)
-    best = run.rows("splits", suite=group.suite, variant="best").merge(layouts)
-    others = [*claims.rules_by_strength(group)[1:], *contestants_in(group.rows)]
-    reached = [
-        f"{label(name)} reaches {claims.mean_and_worst(group.percents(name))}" for name in others
-    ]
-    sentences = []
-    if not is_answer:
-        sentences.append(claims.efficiency(group, "labkit"))
-    if reached:
-        opening = claims.where(group) if is_answer else "Of the others"
-        sentences.append(f"{opening}, {', and '.join(reached)}.")
-    sentences.append(f"The best count there is {span_of(best['value'].astype(int))}.")
-    if on_gpu(run):
-        wins = (best["note"] == "packed").sum()
-        sentences.append(
-            f"Packing a KV head's query heads into one tile wins at {wins} of "
-            f"{counted(len(best), 'point')}."
-        )
+def _sweeps(run: Run) -> str:
+    """What all the sweeps together show about packing, and about the results of the counts."""
+    best = run.rows("splits", variant="best")
+    if best.empty:
+        return ""
+    wins = (best["note"] == "packed").sum()
+    packing = (
+        f"Packing a KV head's query heads into one tile wins at {wins} of "
+        f"{counted(len(best), 'point')}."
+    )
     largest, mean = (
-        run.rows(metric, suite=group.suite).merge(layouts)["value"].max()
+        np.format_float_positional(run.rows(metric)["value"].max(), 2, fractional=False, trim="-")
         for metric in ("split_difference_max", "split_difference_mean")
     )
-    sentences.append(
-        f"No count's result differs from the unsplit one by more than {largest:.2g} in any "
-        f"number, or by more than {mean:.2g} on average."
+    return paragraph(
+        packing if on_gpu(run) else "",
+        f"No count's result differs from the unsplit one by more than {largest} in any number, or "
+        f"by more than {mean} on average.",
     )
-    return paragraph(*sentences)
 
 
 def _each_rival(run: Run) -> Iterator[str]:
@@ -144,14 +157,16 @@ def _each_rival(run: Run) -> Iterator[str]:
         fastest = pick(of_kernel(over_fastest_rival(run), "labkit"))
         if fastest.empty:
             continue
-        sentences = [
-            f"Against the fastest rival on the grid with {tokens}, {label('labkit')} is "
-            f"{tally(fastest)}."
+        each = [
+            f"{significant(geomean(rows['value']))}× over {label(rival)} "
+            f"({span_of(rows['value'], unit='×')})"
+            for rival in (*PEERS, *CONTROLS)
+            if len(rows := pick(grid_rows(run, f"speedup_over_{rival}", variant="labkit")))
         ]
-        for rival in (*PEERS, *CONTROLS):
-            if len(rows := pick(grid_rows(run, f"speedup_over_{rival}", variant="labkit"))):
-                sentences.append(f"It is {times_as_fast(rows, label(rival))}.")
-        yield paragraph(*sentences)
+        yield (
+            f"Against the fastest rival on the grid with {tokens}, {label('labkit')} is "
+            f"{tally(fastest)}. Its speed-up, as a geometric mean and a range, is {listed(each)}."
+        )
 
 
 def _harder_calls(run: Run) -> str:
@@ -171,9 +186,8 @@ def _harder_calls(run: Run) -> str:
     spaced = run.rows("speedup_spaced", suite="peers")
     for kernel in kernels_in(spaced):
         speed = times_as_fast(of_kernel(spaced, kernel), "the best peer")
-        sentences.append(
-            f"With an ordinary kernel timed before every call, {label(kernel)} is {speed}."
-        )
+        name = with_failures(run, kernel)
+        sentences.append(f"With an ordinary kernel timed before every call, {name} is {speed}.")
     return paragraph(*sentences)
 
 
@@ -183,8 +197,8 @@ def _host(run: Run) -> str:
         return ""
     names = {"labkit_lengths": f"{label('labkit')} when it reads lengths"}
     each = [
-        f"{significant(row.value)} µs for {names.get(row.variant) or label(row.variant)}"
-        for row in rows.itertuples()
+        f"{significant(time)} µs for {names.get(name) or with_failures(run, name)}"
+        for name, time in zip(rows["variant"], rows["value"], strict=True)
     ]
     return f"An eager call takes the host {listed(each)}."
 
@@ -205,11 +219,6 @@ def _memory(run: Run, kernel: str) -> str:
         each = listed(f"{significant(size)} MiB at {n:,}" for n, size in largest.items())
         sentences.append(f"Its largest workspace is {each} tokens of context.")
     return paragraph(*sentences)
-
-
-def _ragged(run: Run, kernel: str) -> str:
-    variants = HEURISTICS if kernel == "labkit" else [kernel]
-    return paragraph(*(claims.ragged(run, name) for name in variants))
 
 
 def _repeats(run: Run) -> str:

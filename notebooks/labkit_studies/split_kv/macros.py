@@ -6,6 +6,7 @@ from labkit.report import geomean
 from labkit.results import Run
 
 from .reading import (
+    checks_of,
     contestants_in,
     efficiencies,
     grid_rows,
@@ -14,11 +15,15 @@ from .reading import (
     one_token,
     worst_error,
 )
+from .words import failures
 
 
-def headline_numbers(run: Run) -> dict[str, float]:
-    """A contestant has each of labkit's numbers too, such as `grid_speedup_of_mine`."""
-    numbers: dict[str, float] = {}
+def headline_numbers(run: Run) -> dict[str, float | str]:
+    """A contestant has each of labkit's numbers too, such as `grid_speedup_of_mine`.
+
+    One that was wrong anywhere has no speed to quote.
+    """
+    numbers: dict[str, float | str] = {}
     held_out = next((x for x in efficiencies(run) if x.suite == "held_out" and not x.tuned), None)
     if held_out:
         numbers["held_out_layouts"] = len(layouts_of(held_out.rows))
@@ -27,8 +32,13 @@ def headline_numbers(run: Run) -> dict[str, float]:
             numbers[f"held_out_{rule}_worst_percent"] = held_out.percents(rule).min()
     numbers |= _of_kernel(run, "labkit")
 
-    for name in contestants_in(run.rows("relative_error")):
-        own = _of_kernel(run, name) | {"error": worst_error(run, name)}
+    for name in contestants_in(run.results):
+        numbers[f"error_of_{name}"] = worst_error(run, name)
+        if failed := failures(run, name):
+            numbers[f"failures_of_{name}"] = failed
+        if (checks_of(run, name)["status"] == "wrong").any():
+            continue
+        own = _of_kernel(run, name)
         if held_out:
             own["held_out_percent"] = held_out.percents(name).mean()
             own["held_out_worst_percent"] = held_out.percents(name).min()

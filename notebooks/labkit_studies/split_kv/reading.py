@@ -5,6 +5,7 @@ A *kernel* here is labkit's or a contestant. Which contestants there are is read
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -48,8 +49,21 @@ def of_kernel(rows: pd.DataFrame, kernel: str) -> pd.DataFrame:
     return rows[rows["variant"].map(kernel_of) == kernel]
 
 
+def checks_of(run: Run, kernel: str, **equal: Any) -> pd.DataFrame:
+    """A row for each case that the kernel was tried in: its error, or why it was not timed."""
+    rows = of_kernel(run.results, kernel)
+    for column, value in equal.items():
+        rows = rows[rows[column] == value]
+    failed = (rows["metric"] == "latency") & (rows["status"] != "ok")
+    return rows[failed | (rows["metric"] == "relative_error")]
+
+
 def worst_error(run: Run, kernel: str, **equal: Any) -> float:
-    return of_kernel(run.rows("relative_error", **equal), kernel)["value"].max()
+    """Failed checks count. Their notes have the error, and it is infinite for another shape."""
+    rows = checks_of(run, kernel, **equal)
+    notes = rows.loc[rows["status"] == "wrong", "note"].astype(str)
+    failed = notes.str.extract(r"relative error (\S+) against", expand=False).astype(float)
+    return pd.concat([rows["value"], failed.fillna(math.inf)]).max()
 
 
 def layouts_of(rows: pd.DataFrame) -> pd.DataFrame:
@@ -113,9 +127,8 @@ class Efficiencies(NamedTuple):
 
 
 def efficiency_percents(rows: pd.DataFrame) -> pd.Series:
-    """A rule counts as 100% at most. A contestant is another kernel, and may well be faster."""
-    percents = 100 * rows["value"]
-    return percents.where(~rows["variant"].isin(HEURISTICS), percents.clip(upper=100))
+    """Rules and contestants alike count as 100% at most, so that neither gains from noise."""
+    return 100 * rows["value"].clip(upper=1)
 
 
 def efficiencies(run: Run) -> Iterator[Efficiencies]:

@@ -26,8 +26,8 @@ from .reading import (
 from .shapes import GRID, LAYOUT, SHAPE
 from .variants import CONTROLS, HEURISTICS, PEERS, with_case
 from .words import (
+    contestants_note,
     counted,
-    errors_note,
     label,
     layout_label,
     method,
@@ -38,8 +38,7 @@ from .words import (
 Line = dict[str, Any]  # of a table, by heading
 _ERROR = "Error is the largest relative error against float32."
 _SHARES = (
-    "and each rule's mean speed as a percentage of the best count's. A rule counts as 100% at most "
-    "at each point."
+    "and each mean speed as a percentage of the best count's, with every point capped at 100%."
 )
 
 
@@ -64,8 +63,10 @@ def tables(run: Run) -> Iterator[tuple[str, pd.DataFrame, str]]:
         table = pd.DataFrame(lines).dropna(axis="columns", how="all")
         if "Kernel" in table and set(table["Kernel"]) == {label("labkit")}:
             table = table.drop(columns="Kernel")
-        how = method(run) if suite in ("peers", "held_out") else setting(run)
-        yield name, table, paragraph(content, how, tuning_note(measured), errors_note(run, suite))
+        has_own_layouts = suite in ("peers", "held_out")
+        how = paragraph(tuning_note(measured), method(run)) if has_own_layouts else setting(run)
+        entered = kernels_in(run.results[run.results["suite"] == suite])
+        yield name, table, paragraph(content, how, contestants_note(run, entered, suite=suite))
 
 
 def _points(rows: pd.DataFrame, keys: Sequence[str]) -> list[dict[str, Any]]:
@@ -96,7 +97,7 @@ def _peers_line(run: Run, kernel: str, point: Mapping[str, Any]) -> Line:
         "Time (µs)": value(kernel, "latency"),
         **{f"{label(peer)} (µs)": value(peer, "latency") for peer in PEERS},
         "Speed-up": value(kernel, "speedup"),
-        "Error": value(kernel, "relative_error"),
+        "Error": worst_error(run, kernel, suite="peers", **point),
     }
 
 
@@ -113,7 +114,7 @@ def _grid(run: Run) -> tuple[list[Line], str]:
                 time = run.value("latency", query_len=length, **where)
                 line[f"{counted(length, 'token')} (µs)"] = time
             line["GB/s"] = run.value("bandwidth", query_len=lengths[0], **where)
-            line["Error"] = run.rows("relative_error", **where)["value"].max()
+            line["Error"] = worst_error(run, kernel, **where)
             lines.append(line)
     whose = "Latency" if contestants_in(latencies) else f"The latency of {label('labkit')}"
     return lines, (
@@ -142,8 +143,8 @@ def _rivals(run: Run) -> tuple[list[Line], str]:
     whose = "Speed-up" if contestants_in(latencies) else f"The speed-up of {label('labkit')}"
     return lines, (
         f"{whose} over each rival for each number of query tokens, as a geometric mean over "
-        "contexts and batches. A peer applies the causal mask. An unmasked rival computes "
-        "something else, and shows what the mask costs SDPA. The fastest rival is of either kind."
+        "contexts and batches. A peer applies the causal mask, and an unmasked rival shows what "
+        "that costs SDPA. The fastest rival is of either kind."
     )
 
 
@@ -195,7 +196,7 @@ def _ragged(run: Run) -> tuple[list[Line], str]:
     return lines, (
         f"Latency with one query token, for one long row beside {others} of "
         f"{parameters(run).short_context:,} tokens, and for an even batch with the same bytes. The "
-        f"rules give labkit's kernel one count for all rows. {_ERROR}"
+        f"rules give the kernel of {label('labkit')} one count for all rows. {_ERROR}"
     )
 
 

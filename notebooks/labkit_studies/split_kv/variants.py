@@ -23,10 +23,10 @@ _CASE = r"even|pages_\d+"
 _WITH_CASE = re.compile(rf"(.+)\+({_CASE})")
 
 
-def built_in_names(split_counts: Sequence[int], page_sizes: Sequence[int]) -> list[str]:
-    """The names that no contestant may have."""
-    sweep = [f"{packing}_{n}" for packing in ("packed", "unpacked") for n in {1, *split_counts}]
-    return [*_NAMED, *_SERIES, *sweep, *(f"pages_{size}" for size in page_sizes)]
+def built_in_names(contestants: Sequence[str] | None) -> list[str]:
+    """The names that none of these `FILE.py:FUNCTION` may have. Any number counts, swept or not."""
+    functions = (text.rpartition(":")[2] for text in contestants or ())
+    return [*_NAMED, *_SERIES, *filter(_NUMBERED.fullmatch, functions)]
 
 
 def is_contestant(variant: str) -> bool:

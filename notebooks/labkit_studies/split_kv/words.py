@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import pandas as pd
@@ -11,7 +12,7 @@ from labkit.report import geomean, listed, paragraph, series_label, significant,
 from labkit.results import Run
 
 from .reading import (
-    contestants_in,
+    checks_of,
     layouts_of,
     of_kernel,
     on_gpu,
@@ -19,6 +20,7 @@ from .reading import (
     tuned_on,
     worst_error,
 )
+from .variants import is_contestant
 
 WORDS = {
     "labkit_lengths": "labkit, reading lengths",
@@ -38,11 +40,22 @@ WORDS = {
     "packed": "heads packed",
     "unpacked": "heads unpacked",
 }
-INTERVALS = "Markers are medians, with 95% intervals that may be smaller than the marker."
+# The series whose name is within another's words, so that a style's new name for it reaches both.
+_NAMED_AFTER = {
+    **dict.fromkeys(["labkit_lengths", "labkit_roomy", "labkit_spaced", "even"], "labkit"),
+    "flash_unmasked": "sdpa_flash",
+    "cudnn_unmasked": "sdpa_cudnn",
+    "fa2_heuristic": "flash_attn",
+    "fa3_heuristic": "flash_attn_3",
+}
+INTERVALS = "Markers are medians with 95% intervals."
 
 
 def label(variant: str) -> str:
-    return series_label(variant, WORDS)
+    text = series_label(variant, WORDS)
+    if (parent := _NAMED_AFTER.get(variant)) and text == WORDS[variant]:
+        return text.replace(WORDS.get(parent, parent), label(parent))
+    return text
 
 
 def counted(count: int, noun: str) -> str:
@@ -58,9 +71,12 @@ def times_as_fast(ratios: pd.DataFrame, rival: str) -> str:
     return f"{text} (geometric mean of {len(ratios)} points, range {spread})"
 
 
-def best_peer_of(speedups: pd.DataFrame) -> str:
-    """Name the peers that these rows of `speedup` are over."""
-    peers = [label(note.removeprefix("over ")) for note in speedups["note"].unique()]
+def best_peer_of(speedups: pd.DataFrame, dropped: Collection[str] = ()) -> str:
+    """Name the peers that these rows of `speedup` are over, unless one of them is `dropped`."""
+    names = [note.removeprefix("over ") for note in speedups["note"].unique()]
+    if any(name in dropped for name in names):
+        return "the best peer"
+    peers = [label(name) for name in names]
     if len(peers) == 1:
         return f"the best peer, {peers[0]}"
     return f"the best peer of each point, {' or '.join(peers)}"
@@ -72,18 +88,18 @@ def method(run: Run) -> str:
     if on_gpu(run):
         return f"Times are device times on {run.record['device']}, in {p.dtype}, with a cold L2."
     return (
-        f"Times are warm wall times on {run.record['device']}, in {p.dtype}, where labkit takes "
-        "its torch path."
+        f"Times are warm wall times on {run.record['device']}, in {p.dtype}, where "
+        f"{label('labkit')} takes its torch path."
     )
 
 
 def setting(run: Run) -> str:
-    """The head layout and the method. The model is named only if the layout is its own."""
+    """The head layout, whether it was tuned on, and the method."""
     p = parameters(run)
-    layout = (p.heads, p.kv_heads, p.head_dim)
-    whose = f"{p.model}'s head layout" if layout == MODELS[p.model] else "The head layout"
-    heads = f"{counted(p.heads, 'query head')} and {counted(p.kv_heads, 'KV head')}"
-    return f"{whose} has {heads} of dimension {p.head_dim}. {method(run)}"
+    whose = f", {p.model}'s" if (p.heads, p.kv_heads, p.head_dim) == MODELS[p.model] else ""
+    heads = f"{counted(p.heads, 'query head')}, {counted(p.kv_heads, 'KV head')}"
+    tuning = tuning_note(pd.DataFrame([vars(p)])).removesuffix(".")
+    return f"{tuning}{whose} ({heads}, dimension {p.head_dim}). {method(run)}"
 
 
 def layout_label(row: Any) -> str:
@@ -102,27 +118,54 @@ def tuning_note(rows: pd.DataFrame) -> str:
     """A sentence that says which of these rows' head layouts were tuned on."""
     layouts = layouts_of(rows)
     tuned = layouts[tuned_on(layouts)]
+    ours = label("labkit")
     if len(layouts) == 1:
-        return f"labkit was {'tuned' if len(tuned) else 'not tuned'} on this head layout."
+        return f"{ours} was {'tuned' if len(tuned) else 'not tuned'} on this head layout."
     if len(tuned) == len(layouts):
-        return "labkit was tuned on all of these head layouts."
+        return f"{ours} was tuned on all of these head layouts."
     if tuned.empty:
-        return "labkit was tuned on none of these head layouts."
+        return f"{ours} was tuned on none of these head layouts."
     each = listed(map(layout_label, tuned.itertuples()))
-    return f"Of these head layouts, labkit was tuned on {each} only."
+    return f"Of these head layouts, {ours} was tuned on {each} only."
 
 
-def error_of(run: Run, contestant: str, **equal: Any) -> str:
-    """Give a contestant's error beside labkit's, and say how it was timed if that differs."""
-    error = significant(worst_error(run, contestant, **equal), 2)
-    sentence = f"{label(contestant)} has a relative error against float32 of at most {error}"
-    if pd.notna(ours := worst_error(run, "labkit", **equal)):
-        sentence += f", and {label('labkit')} of at most {significant(ours, 2)}"
-    notes = of_kernel(run.rows("relative_error", **equal), contestant)["note"]
-    return paragraph(f"{sentence}.", *notes.dropna().unique())
+def failures(run: Run, kernel: str) -> str:
+    """Such as `wrong at 8 and unsupported at 2 of 23 cases`, in the whole run, or nothing."""
+    statuses = checks_of(run, kernel)["status"].astype(str)
+    counts = statuses[statuses != "ok"].value_counts().sort_index(ascending=False)
+    each = listed(f"{str(status).replace('_', ' ')} at {n}" for status, n in counts.items())
+    return f"{each} of {counted(len(statuses), 'case')}" if each else ""
 
 
-def errors_note(run: Run, suite: str | list[str]) -> str:
-    """`error_of` each contestant of these suites."""
-    names = contestants_in(run.rows("relative_error", suite=suite))
-    return paragraph(*(error_of(run, name, suite=suite) for name in names))
+def with_failures(run: Run, variant: str) -> str:
+    """The label, for a sentence that gives a contestant's speed away from its own findings."""
+    failed = failures(run, variant) if is_contestant(variant) else ""
+    return f"{label(variant)} ({failed})" if failed else label(variant)
+
+
+def timing_notes(run: Run, contestant: str) -> list[str]:
+    """Sentences that say how it was timed, if that differs from the others."""
+    return list(of_kernel(run.rows("relative_error"), contestant)["note"].dropna().unique())
+
+
+def contestants_note(run: Run, kernels: Sequence[str], **equal: Any) -> str:
+    """One sentence on the contestants among `kernels`.
+
+    Their speed is over the rows that `equal` picks, and is given if labkit is among `kernels` too.
+    Their errors and failures are those of the whole run, so that no caption hides one.
+    """
+    clauses = []
+    for name in filter(is_contestant, kernels):
+        facts = []
+        ratios = of_kernel(run.rows("speedup_over_labkit", **equal), name)["value"]
+        if len(ratios) and "labkit" in kernels:
+            facts.append(f"{significant(geomean(ratios))}× as fast as {label('labkit')}")
+        if pd.notna(error := worst_error(run, name)):
+            facts.append(f"error {significant(error, 2)}")
+        if "timed eagerly" in paragraph(*timing_notes(run, name)):
+            facts.append("timed eagerly")
+        facts.append(failures(run, name))
+        clauses.append(f"{label(name)}, {', '.join(filter(None, facts))}")
+    if not clauses:
+        return ""
+    return f"Contestants, with the run's worst relative error: {'; '.join(clauses)}."
