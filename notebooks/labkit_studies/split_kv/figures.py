@@ -68,6 +68,7 @@ from .words import (
 
 Figures = Iterator[tuple[str, Figure, str]]
 _RULE: dict[str, Any] = {"color": "0.4", "linewidth": 0.6, "zorder": 1}  # a line to compare with
+_ON_TOP: dict[str, Any] = {"markersize": 2.2, "zorder": 3}  # so that it hides no larger marker
 _MOST_SHAPES = 40  # that fit on a page
 
 
@@ -95,7 +96,10 @@ def peers(run: Run) -> Figures:
         for ax, rows, names in ((left, latencies, timed), (right, speedups, raced)):
             for name, shift in zip(names, _side_by_side(len(names), 0.5), strict=True):
                 own = of_variant(rows, name).merge(shapes)
-                look = {"label": label(name), "markersize": 4 if name in kernels else 3}
+                look: dict[str, Any] = {
+                    "label": label(name),
+                    "markersize": 4 if name in kernels else 3,
+                }
                 _marks(ax, own["place"] + shift, own, styles[name], horizontal=True, **look)
             ax.set_yticks(np.arange(len(shapes)) + 0.5, minor=True)
             ax.tick_params(axis="y", which="both", length=0)
@@ -186,7 +190,7 @@ def _splits_panel(ax: Axes, run: Run, point: dict[str, Any]) -> None:
     styles = _styles(ax.figure, run, HEURISTICS)
     sizes = {"fa2_heuristic": 8, "fa3_heuristic": 6, "labkit": 3.5}
     for name in _shown(latencies.merge(chosen["variant"]), sizes):
-        look = {"label": label(name), "markersize": sizes[name]}
+        look: dict[str, Any] = {"label": label(name), "markersize": sizes[name]}
         x = of_variant(chosen, name)["value"]
         _marks(ax, x, of_variant(latencies, name), styles[name], **look)
     counts = parameters(run).split_counts
@@ -223,7 +227,7 @@ def heuristics(run: Run) -> Figures:
             for place, name in enumerate(names):
                 rows = of_variant(group.rows, name).sort_values([*GRID, *LAYOUT])
                 y = place + _side_by_side(len(rows), 0.6)
-                look = {"horizontal": True, "scale": 100, "markersize": 1.8}
+                look: dict[str, Any] = {"horizontal": True, "scale": 100, "markersize": 1.8}
                 _marks(ax, y, rows, styles[name], **look)
                 ax.vlines(group.percents(name).mean(), place - 0.42, place + 0.42, color="black")
             ax.set_yticks(range(len(names)), map(label, names))
@@ -325,7 +329,7 @@ def bandwidth(run: Run) -> Figures:
         for ax, length in zip(axes.flat, lengths, strict=True):
             for name in names:
                 own = of_variant(rows[rows["query_len"] == length], name)
-                look = {"markersize": 2.2, "zorder": 3} if name in kernels else {"markersize": 3.5}
+                look = _ON_TOP if name in kernels else {"markersize": 3.5}
                 _marks(ax, own["bytes"] / MIB, own, styles[name], label=label(name), **look)
             if peak:
                 ax.axhline(peak, label="data sheet", **_RULE)
@@ -409,7 +413,7 @@ def paged(run: Run) -> Figures:
             for name in names:
                 for place, length in enumerate(lengths):
                     rows = own[(own["page"] == sizes[name]) & (own["query_len"] == length)]
-                    look = {"label": series_label(name, words), "markersize": 1.8}
+                    look: dict[str, Any] = {"label": series_label(name, words), "markersize": 1.8}
                     _marks(ax, place + _side_by_side(len(rows), 0.7), rows, styles[name], **look)
             ax.axhline(1, **_RULE)
             ax.set_title(label(kernel) if kernels != ["labkit"] else "")
