@@ -17,6 +17,7 @@ from .selection import point_labels, select
 from .series import Style, nth_style, series_label, series_styles, shown_series, style_of
 from .styling import current_style, styled
 from .tables import significant
+from .thousands import grouped, grouped_span
 
 __all__ = [
     "COLUMN_IN",
@@ -36,6 +37,8 @@ __all__ = [
     "draw_roofline",
     "exponent",
     "geomean",
+    "grouped",
+    "grouped_span",
     "legend",
     "listed",
     "log_steps",

@@ -9,8 +9,6 @@ import pandas as pd
 from .findings import span_of
 from .tables import significant
 
-__all__ = ["grouped", "grouped_span"]
-
 _LONG_WHOLE_PART = re.compile(r"(?<![\d.])\d{4,}")
 
 

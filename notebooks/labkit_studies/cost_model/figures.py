@@ -15,6 +15,7 @@ from labkit.cost import SUBSYSTEMS
 from labkit.report import (
     COLUMN_IN,
     Style,
+    grouped_span,
     listed,
     log_steps,
     new_figure,
@@ -26,7 +27,6 @@ from labkit.report import (
     shown_series,
     significant,
 )
-from labkit.report.thousands import grouped_span
 
 from . import findings
 from .results import (

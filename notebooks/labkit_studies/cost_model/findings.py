@@ -7,8 +7,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from labkit.cost import CostModel
-from labkit.report import listed, paragraph, series_label, significant
-from labkit.report.thousands import grouped, grouped_span
+from labkit.report import grouped, grouped_span, listed, paragraph, series_label, significant
 
 from .points import LEVERS, NO_LEVERS, POINT
 from .results import (

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
-from labkit.report import listed, paragraph, series_label
-from labkit.report.thousands import grouped
+from labkit.report import grouped, listed, paragraph, series_label
 
 from .mix import ALL
 from .results import Results, logit

@@ -19,6 +19,7 @@ from labkit.report import (
     context_axis,
     current_style,
     draw_curve,
+    grouped,
     legend,
     log_steps,
     new_figure,
@@ -31,7 +32,6 @@ from labkit.report import (
     style_of,
     two_panels,
 )
-from labkit.report.thousands import grouped
 
 from . import captions
 from .results import Results, logit, percent

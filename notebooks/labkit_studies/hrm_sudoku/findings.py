@@ -10,8 +10,7 @@ from typing import Any
 
 import pandas as pd
 
-from labkit.report import listed, paragraph, series_label
-from labkit.report.thousands import grouped
+from labkit.report import grouped, listed, paragraph, series_label
 
 from .results import Results, logit, percent
 

@@ -15,6 +15,7 @@ from labkit.report import (
     current_style,
     draw_bars,
     draw_points,
+    grouped,
     legend,
     listed,
     new_figure,
@@ -25,7 +26,6 @@ from labkit.report import (
     style_of,
     two_panels,
 )
-from labkit.report.thousands import grouped
 
 from . import findings
 from .results import MIB, POINT, POINT_LABEL, Results

@@ -10,8 +10,15 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
-from labkit.report import RESOLUTION, geomean, listed, paragraph, point_labels
-from labkit.report.thousands import grouped, grouped_span
+from labkit.report import (
+    RESOLUTION,
+    geomean,
+    grouped,
+    grouped_span,
+    listed,
+    paragraph,
+    point_labels,
+)
 
 from .results import MIB, POINT, POINT_LABEL, Results
 from .variants import LADDER

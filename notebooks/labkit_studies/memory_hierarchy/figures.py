@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from labkit import report
 from labkit.report import (
     COLUMN_IN,
+    grouped,
     ordered_styles,
     paragraph,
     series_label,
@@ -18,7 +19,6 @@ from labkit.report import (
     significant,
     span_of,
 )
-from labkit.report.thousands import grouped
 
 from . import findings
 from .results import PRECISIONS, Results, bytes_text, middle_of, read_by_every_sm

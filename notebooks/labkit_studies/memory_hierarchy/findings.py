@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
-from labkit.report import listed, paragraph, series_label
-from labkit.report.thousands import grouped, grouped_span
+from labkit.report import grouped, grouped_span, listed, paragraph, series_label
 
 from .results import PRECISIONS, Results, bytes_text
 

@@ -16,13 +16,14 @@ from matplotlib.ticker import LogLocator, NullLocator
 from labkit import report
 from labkit.report import (
     PAGE_IN,
+    grouped,
+    grouped_span,
     ordered_styles,
     paragraph,
     series_label,
     shown_series,
     significant,
 )
-from labkit.report.thousands import grouped, grouped_span
 
 from . import findings
 from .results import Results

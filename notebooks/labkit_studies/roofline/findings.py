@@ -6,8 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 
 from labkit.cost import Analysis, Roofline
-from labkit.report import listed, paragraph, series_label
-from labkit.report.thousands import grouped
+from labkit.report import grouped, listed, paragraph, series_label
 
 from .results import NEAR_ROOF, Results
 from .words import LIMITS, family_of, workload_label

@@ -12,8 +12,7 @@ import numpy as np
 import pandas as pd
 
 from labkit.equilibrium import LEVERS
-from labkit.report import listed, paragraph, pareto_front
-from labkit.report.thousands import grouped, grouped_span
+from labkit.report import grouped, grouped_span, listed, paragraph, pareto_front
 
 from .configurations import PEERS
 from .results import Results, decimals, scientific
