@@ -12,6 +12,7 @@ CONTESTANTS = ROOT / "tests" / "split_kv_contestants.py"
 FIGURES = {"peers", "splits_q1", "splits_q4", "speedup", "bandwidth", "heuristics"}
 FIGURES |= {"ragged", "paged"}
 TABLES = {"peers", "grid", "rivals", "splits", "held_out", "ragged", "paged"}
+pytestmark = pytest.mark.xdist_group("split_kv")  # so that they share one run
 
 
 @pytest.fixture(scope="module")

@@ -142,7 +142,7 @@ class _Operators(TorchDispatchMode):
 
     def _in_attention_backward(self) -> bool:
         """Whether autograd is in a node that SDPA made. The first such node counts for them all."""
-        node = torch._C._current_autograd_node()
+        node: Any = torch._C._current_autograd_node()
         if node is None or torch.is_grad_enabled():  # a checkpoint recomputes with gradients on
             return False
         forward = node.metadata.get(_ATTENTION)

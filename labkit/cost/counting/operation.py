@@ -129,7 +129,7 @@ def operands(tree: Any) -> tuple[Operand, ...]:
 
 
 def _operand(x: Tensor) -> Operand:
-    storage = torch._C._storage_id(x) if torch._C._has_storage(x) else None
+    storage = x.untyped_storage()._cdata if torch._C._has_storage(x) else None
     return Operand(tuple(x.shape), x.stride(), x.dtype, storage, int(x.storage_offset()))
 
 

@@ -31,6 +31,7 @@ from labkit_studies.attention_backends.whole_model import (
 from labkit_studies.attention_backends.words import legend_name
 
 NAMES = ["plain", "fp8_cache", "decode_only"]
+pytestmark = pytest.mark.xdist_group("contestants")  # so that they share one run
 
 
 def entered(function, tolerance=None):
