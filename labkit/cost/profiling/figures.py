@@ -75,7 +75,7 @@ def _draw_bandwidths(axes: Axes, rows: pd.DataFrame, gb_s: float) -> None:
     axes.set(xscale="log", xlabel="traffic of a call", ylabel="bandwidth (GB/s)")
     axes.set_title("Operators without FLOPs")
     axes.set(yscale="log", ylim=(min([gb_s / 10, *y]) / 2, 2 * max([gb_s, *y])))
-    axes.set_xlim(min([1e3, *x]) / 3, max([1e6, *x]) * 3)
+    axes.set_xlim(min([5e5, *x]) / 3, max([2e6, *x]) * 3)
     axes.xaxis.set_major_locator(LogLocator(base=1000))
     axes.xaxis.set_major_formatter(EngFormatter("B"))
     axes.yaxis.set_major_formatter(lambda value, _: f"{value:,g}")
@@ -146,7 +146,8 @@ def _label(row: Any) -> str:
     module = ".".join(parts[-2:]).removeprefix("layers.")
     if len(module) > _LONGEST_NAME:
         module = parts[-1]
-    operator = _OPERATOR_WORDS.get(row.operator, row.operator.strip("_"))
+    operator = _OPERATOR_WORDS.get(row.operator, row.operator.lstrip("_"))
+    operator = re.sub("_$", " in place", operator)
     if "scaled_dot_product" in operator:
         operator = "SDPA"
     label = f"{_cut(module)}: {_cut(operator)}" if module else _cut(operator)

@@ -13,7 +13,7 @@ from .stored import SUBSYSTEMS
 
 _IDLE = "idle"
 _MOST_BARS = 12
-_LEAST_SHARE = 0.001  # of the time, for a point on a roofline
+_LEAST_SHARE = 0.002  # of the time, for a point on a roofline
 
 
 def shares(results: Results) -> tuple[Figure, str]:
