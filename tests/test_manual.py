@@ -172,4 +172,5 @@ def test_every_macro_that_the_manual_shows_exists():
     prefixes = "|".join(macro_name(study) for study in built_in())
     for page in PAGES:
         shown = re.findall(rf"\\((?:{prefixes})[A-Za-z]+)", page.read_text())
-        assert set(shown) <= macros, page
+        # Those of the example contestant are in no recorded run. The study's tests check them.
+        assert {name for name in shown if not name.endswith("OfAttend")} <= macros, page

@@ -5,7 +5,7 @@ import os
 import threading
 
 import pytest
-from run_support import contents, write
+from run_support import RECORD, contents, write
 from support import ROOT, python, write_notebook
 
 from labkit.cli import main
@@ -97,7 +97,9 @@ def test_an_explorer_measures_a_point_off_the_grid_with_the_notebooks_code(tmp_p
     (studies / "__init__.py").write_text("open('imported', 'w').close()")
     explorer = exploring.explorer("mine", None, tmp_path / "none", "latency", None, {})
     assert "first run will appear here" in explorer.screen.text.value
-    request, lines = PointRequest(None, "square", {"size": "7"}, "smoke"), []
+    write(tmp_path / "on_screen", record=RECORD | {"study": "mine"})
+    request = PointRequest(read_run(tmp_path / "on_screen"), "square", {"size": "7"}, "smoke")
+    lines = []
     run = read_run(explorer.form._measure(request, lines.append, threading.Event()))
     assert run.results["size"].tolist() == [7] * 3 and any("1/1" in line for line in lines)
     assert (tmp_path / "imported").exists()

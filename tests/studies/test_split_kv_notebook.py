@@ -72,6 +72,16 @@ def test_a_contestant_is_in_every_suite_table_caption_and_macro(run):
     assert {"speedup_of_plain", "grid_speedup_of_plain", "held_out_percent_of_plain"} < set(numbers)
 
 
+def test_a_contestant_has_the_macros_that_the_manual_shows(run):
+    page = (ROOT / "docs" / "studies" / "split_kv.md").read_text()
+    macros = (run.folder / "numbers.tex").read_text()
+    shown, written = (
+        set(re.findall(rf"\\SplitKv(\w+)Of{name}", text))
+        for name, text in (("Attend", page), ("Plain", macros))
+    )
+    assert shown - written == {"Failures"}  # of which it has none
+
+
 def test_a_contestant_is_no_peer_and_stays_out_of_labkits_numbers(run):
     assert set(run.rows("speedup")["note"]) == {"over sdpa_flash"}
     numbers = json.loads((run.folder / "numbers.json").read_text())
