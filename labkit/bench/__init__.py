@@ -19,7 +19,7 @@ from .outcomes import WrongResult, failure_row, relative_error, unsupported_on_e
 from .probes import load_latency, memory_probe, read_bandwidth
 from .profiling import tracing
 from .progress import say
-from .replaying import replays_correctly
+from .replaying import replays_correctly, synchronises
 from .samplers import Span, SpanLog, Work, cache_flusher, now_us
 from .sensors import sensor_rows
 from .sustained import time_sustained
@@ -66,6 +66,7 @@ __all__ = [
     "sensor_rows",
     "share_row",
     "storage_bytes",
+    "synchronises",
     "time_burst",
     "time_in_turns",
     "time_spans",

@@ -49,6 +49,24 @@ def replays_correctly(
     return True
 
 
+def synchronises(work: Work, device: torch.device) -> bool:
+    """Whether `work` waits for `device`, as `x.item()` does. A CUDA graph cannot hold that.
+
+    On a GPU, `work` runs once. Elsewhere it does not run, and the answer is False.
+    """
+    if device.type != "cuda":
+        return False
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            work()
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+    return any("called a synchronizing" in str(warning.message) for warning in caught)
+
+
 @contextlib.contextmanager
 def _waiting_forbidden() -> Iterator[None]:
     """Inside, torch raises an error where the host would wait for the GPU, as in `x.item()`."""

@@ -247,7 +247,7 @@ def _sample_in_rounds(
     rng = np.random.default_rng(0)
     rounds = 0
     start = samplers.now_us()
-    with _no_garbage_collection():
+    with no_garbage_collection():
         while True:
             if rounds % 2 == 0:  # so that no variant always follows the same one
                 rng.shuffle(order)
@@ -272,7 +272,7 @@ def _is_tight(values: Sequence[float], precision_pct: float) -> bool:
 
 
 @contextlib.contextmanager
-def _no_garbage_collection() -> Iterator[None]:
+def no_garbage_collection() -> Iterator[None]:
     enabled = gc.isenabled()
     gc.disable()
     try:

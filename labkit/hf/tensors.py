@@ -56,9 +56,7 @@ def weight_files(files: ModelFiles) -> list[Path]:
     def fetched(filename: str) -> Path:
         if files.repository:
             return download(files.repository, filename, files.commit)
-        if not (path := files.config_path.parent / filename).is_file():
-            raise Unavailable(f"the folder has no {filename}")
-        return path
+        return _in_folder(files.config_path.parent, filename)
 
     try:
         index = fetched(_INDEX)
@@ -71,12 +69,14 @@ def weight_files(files: ModelFiles) -> list[Path]:
     return [index, *map(fetched, shards)]
 
 
-def _from_folder(folder: Path, names: Collection[str]) -> dict[str, Tensor]:
-    def path_of(filename: str) -> Path:
-        if not (folder / filename).is_file():
-            raise Unavailable(f"the folder has no {filename}")
-        return folder / filename
+def _in_folder(folder: Path, filename: str) -> Path:
+    if not (folder / filename).is_file():
+        raise Unavailable(f"the folder has no {filename}")
+    return folder / filename
 
+
+def _from_folder(folder: Path, names: Collection[str]) -> dict[str, Tensor]:
+    path_of = functools.partial(_in_folder, folder)
     return _from_shards(names, lambda filename: _LocalShard(path_of(filename)), path_of)
 
 

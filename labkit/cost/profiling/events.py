@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import gzip
 import json
 import math
@@ -103,18 +101,6 @@ def parse_events(text: str) -> Trace:
     unprofiled_us = document.get(UNPROFILED)
     is_a_time = is_number(unprofiled_us) and 0 < unprofiled_us < math.inf
     return Trace(spans, _device_name(document, spans), unprofiled_us if is_a_time else None)
-
-
-@contextlib.contextmanager
-def without_collection() -> Iterator[None]:
-    """Python's collector would go through millions of new objects again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _text_of(path: Path) -> str:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from ...bench.samplers import Work
+from ...bench.timing import no_garbage_collection
 from ...errors import Unsupported, warn
 from ...hardware import DeviceSpec, detect, find_device
 from ...hardware.specs import File
@@ -16,7 +17,7 @@ from ..counting.counter import Formulas, list_operations
 from ..counting.location import ModuleNames
 from ..counting.watching import replaced
 from .calls import Timeline
-from .events import HOW_TO_RECORD, read_events, without_collection
+from .events import HOW_TO_RECORD, read_events
 from .graphs import match_replay
 from .joining import join_operations
 from .recording import (
@@ -102,7 +103,7 @@ def read_trace(file: File, *, hardware: str | DeviceSpec | None = None) -> TimeP
     """
     path = Path(file).expanduser()
     spec = _named(hardware)
-    with without_collection():
+    with no_garbage_collection():  # which would go through millions of new objects many times
         spans, device_name, unprofiled_us = read_events(path)
         timeline, _ = median_run(spans)
         if not timeline.calls or timeline.lost_its_kernels:

@@ -17,6 +17,7 @@ from torch.profiler import record_function
 
 from ...bench.profiling import chrome_trace
 from ...bench.samplers import Work, make_sampler, wall_time_us
+from ...bench.timing import no_garbage_collection
 from ...errors import Unsupported
 from ...files.sealed import SEAL, check_replaceable, write_sealed
 from ...hardware.device import resolve_device, synchronize
@@ -25,7 +26,7 @@ from ...kernels.graphs import capture
 from ...paths import public_value
 from ..counting.watching import THREADS, watching_unseen
 from .calls import Timeline, build_timeline, windows
-from .events import UNPROFILED, Span, parse_events, without_collection
+from .events import UNPROFILED, Span, parse_events
 from .gaps import length_us
 from .marks import WHOLE, marking_modules
 
@@ -144,7 +145,7 @@ def median_run(spans: Sequence[Span]) -> tuple[Timeline, Span | None]:
 
 
 def _read_back(text: str) -> tuple[Timeline, Span]:
-    with without_collection():
+    with no_garbage_collection():  # which would go through millions of new objects many times
         timeline, window = median_run(parse_events(text).spans)
     assert window is not None
     return timeline, window

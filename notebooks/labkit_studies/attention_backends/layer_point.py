@@ -12,7 +12,14 @@ from typing import Any
 import torch
 
 from labkit.attention.backends import SDPA, Form
-from labkit.bench import Timing, failure_row, peak_memory, time_variants, unsupported_on_error
+from labkit.bench import (
+    Timing,
+    failure_row,
+    peak_memory,
+    synchronises,
+    time_variants,
+    unsupported_on_error,
+)
 from labkit.results import Row
 from labkit.study import Contestant
 
@@ -20,7 +27,7 @@ from .calls import Attend
 from .contestants import ContestantAttention
 from .forms import able_forms, fastest
 from .parity import check, with_loud_edges
-from .proof import kernel_that_ran, synchronises
+from .proof import kernel_that_ran
 from .steps import Step
 
 _MOST_COPIES = 8  # of the layer, in one sample

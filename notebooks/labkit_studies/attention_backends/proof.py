@@ -1,9 +1,8 @@
-"""Find out what some work really does: which attention kernel it runs, and whether it waits."""
+"""Find out which attention kernel some work really runs."""
 
 from __future__ import annotations
 
 import re
-import warnings
 
 import torch
 
@@ -47,21 +46,6 @@ def kernel_that_ran(backend: str | None, work: Work, device: torch.device) -> st
     if backend is not None and set(found) != {backend}:
         raise WrongResult(f"{backend} was asked for, and {', '.join(found) or 'no backend'} ran")
     return ", ".join(found.values()) or "no attention kernel seen"
-
-
-def synchronises(work: Work, device: torch.device) -> bool:
-    """Whether `work` waits for the GPU, which a CUDA graph cannot hold."""
-    if device.type != "cuda":
-        return False
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            work()
-        finally:
-            torch.cuda.set_sync_debug_mode(before)
-    return any("called a synchronizing" in str(warning.message) for warning in caught)
 
 
 def _first_matches(patterns: dict[str, str], text: str) -> dict[str, str]:

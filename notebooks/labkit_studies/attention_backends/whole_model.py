@@ -25,6 +25,7 @@ from labkit.bench import (
     replays_correctly,
     require_memory,
     storage_bytes,
+    synchronises,
     time_variants,
     unsupported_on_error,
 )
@@ -35,7 +36,7 @@ from .calls import ROUTED, ROUTED_UNMASKED, Attend, hides_only_the_future, no_at
 from .contestants import ContestantAttention
 from .forms import able_forms, fastest
 from .models import Model
-from .proof import kernel_that_ran, synchronises
+from .proof import kernel_that_ran
 from .steps import Step, fill_randomly, new_cache, padding_mask
 
 # The limits on the logits' relative error hold for this many layers. Rounding errors add up like a

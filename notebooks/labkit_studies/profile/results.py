@@ -34,6 +34,9 @@ ACTIONS = {
     "communication": "overlap communication",
     "kernel": "find a better kernel",
 }
+_TOTALS = [
+    "busy", "idle", "copying", "profiler", "unprofiled", "latency", "kernels", "attributed_share",
+]  # fmt: skip
 _NUMBERS = ["calls", "time_us", "flops", "bytes", "floor_us", "excess_us"]
 
 
@@ -58,17 +61,7 @@ class Results:
         def by_workload(metric: str, variant: str, suite: str, column: str = "value") -> pd.Series:
             return run.values(metric, "workload", column, variant=variant, suite=suite)
 
-        metrics: tuple[str, ...] = (
-            "busy",
-            "idle",
-            "copying",
-            "profiler",
-            "unprofiled",
-            "latency",
-            "kernels",
-        )
-        metrics += ("attributed_share",)
-        totals = pd.DataFrame({name: by_workload(name, "whole", "workloads") for name in metrics})
+        totals = pd.DataFrame({name: by_workload(name, "whole", "workloads") for name in _TOTALS})
         self.totals = totals.loc[by_workload("busy", "whole", "workloads").index]
         self.profiles = {name: self._read(name) for name in self.totals.index}
         self.fixes = pd.DataFrame(

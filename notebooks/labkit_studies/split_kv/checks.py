@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import copy
 import functools
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from labkit.bench import Work, WrongResult, failure_row, unsupported_on_error
+from labkit.bench import Work, WrongResult, failure_row, synchronises, unsupported_on_error
 from labkit.bench.decode_workload import DecodeWorkload
 from labkit.results import Row
 
@@ -64,7 +63,9 @@ def _try_out(work: DecodeWorkload, calls: Calls) -> tuple[Calls, float, str]:
     if tolerance is None:
         tolerance = _TOLERANCE_EPS * torch.finfo(work.k.dtype).eps
     error = work.check(trial[0](), tolerance=tolerance)
-    waits = _waits_for_gpu(trial[0], work.device)
+    if work.device.type != "cuda":  # the second call, which `synchronises` makes on a GPU
+        trial[0]()
+    waits = synchronises(trial[0], work.device)
     changes_inputs = not all(map(torch.equal, _tensors_of(trial[0]), _tensors_of(calls[0])))
     if work.device.type != "cuda":  # one that keeps state may be right only once
         again = _on_copied_inputs(calls) if changes_inputs else trial
@@ -103,19 +104,3 @@ def _tensors_of(call: Work) -> list[Tensor]:
     if not isinstance(call, functools.partial):
         return []
     return [x for x in (*call.args, *call.keywords.values()) if isinstance(x, Tensor)]
-
-
-def _waits_for_gpu(call: Work, device: torch.device) -> bool:
-    """Run `call` again, and say whether it waits for a GPU, as `.item()` does."""
-    if device.type != "cuda":
-        call()
-        return False
-    mode = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            call()
-        finally:
-            torch.cuda.set_sync_debug_mode(mode)
-    return any("called a synchronizing" in str(warning.message) for warning in caught)
