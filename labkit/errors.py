@@ -20,6 +20,7 @@ __all__ = [
 ]
 
 _MOST_LISTED = 24  # names in a message
+_MISSPELT = 0.9  # how alike, by difflib's ratio, a name and a slip in typing it are
 
 
 class Refused(ValueError):
@@ -57,6 +58,9 @@ def suggestion(word: str, known: Iterable[str]) -> str:
             return f"did you mean {names[near[0]]}?"
         return f"the choices are {', '.join(names.values())}"
     containing = [name for name in names if typed in name]
+    alike = difflib.get_close_matches(typed, names, n=2, cutoff=_MISSPELT)
+    if len(alike) == 1 and set(containing) <= set(alike):
+        return f"did you mean {names[alike[0]]}?"
     near = difflib.get_close_matches(typed, names, n=3, cutoff=0)
     nearest = list(dict.fromkeys(containing[:8] + near))[:8]
     return f"the nearest are {', '.join(names[name] for name in nearest)}"

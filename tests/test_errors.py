@@ -42,3 +42,10 @@ def test_a_positive_number_is_finite_and_above_zero(value):
     assert positive_number("rate", 0.5) == 0.5
     with pytest.raises(ValueError, match=r"rate is .*above 0"):
         positive_number("rate", value)
+
+
+def test_of_many_names_one_clear_match_is_named_alone():
+    others = [f"other_{number}" for number in range(40)]
+    assert suggestion("batch_size", ["batch_sizes", *others]) == "did you mean batch_sizes?"
+    both = suggestion("batch_size", ["batch_sizes", "largest_batch_size", *others])
+    assert both.startswith("the nearest are batch_sizes, largest_batch_size")

@@ -72,8 +72,8 @@ def test_list_gives_each_study_and_its_question(capsys):
     ("arguments", "message"),
     [
         ("run hrm_teiring", "unknown study hrm_teiring; did you mean hrm_tiering?"),
-        ("run hrm_tiering -p batch_size 64", "the nearest are batch_sizes,"),
-        ("run hrm_tiering -p batch-sizes 64", "the nearest are batch_sizes,"),
+        ("run hrm_tiering -p batch_size 64", "did you mean batch_sizes"),
+        ("run hrm_tiering -p batch-sizes 64", "did you mean batch_sizes"),
         ("run -y {batch_size:\t64}", "-y"),
         ("run -p batch_sizes 1 8 32", "-p batch_sizes 1,8,32"),
         ("run -p hf_token hunter2", "unknown parameter hf_token"),
