@@ -30,7 +30,7 @@ from .reading import (
     speedups_over_each,
 )
 from .variants import CONTROLS, HEURISTICS
-from .words import best_peer_of, counted, label, layouts_phrase, times_as_fast
+from .words import best_peer_of, counted, label, layouts_phrase, times_as_fast, with_failures
 
 
 def where(group: Efficiencies) -> str:
@@ -81,6 +81,14 @@ def on_unseen(run: Run, kernel: str, dropped: Collection[str] = ()) -> str:
     speed = times_as_fast(rows, best_peer_of(rows, dropped))
     seed = parameters(run).unseen_seed
     return f"With one query token on shapes drawn by seed {seed}, {label(kernel)} is {speed}."
+
+
+def spaced(run: Run, kernel: str, suite: str) -> str:
+    rows = run.rows("speedup_spaced", suite=suite, variant=kernel)
+    if rows.empty:
+        return ""
+    name, speed = with_failures(run, kernel), times_as_fast(rows, "the best peer")
+    return f"With an ordinary kernel timed before every call, {name} is {speed}."
 
 
 def over_each(run: Run, kernel: str, opening: str, **equal: Any) -> str:

@@ -84,6 +84,7 @@ def _unseen(run: Run) -> str:
         on_others = f"On the others, it is {times_as_fast(other_layouts, 'the best peer')}."
     return paragraph(
         claims.on_unseen(run, "labkit"),
+        claims.spaced(run, "labkit", "unseen"),
         tuning_note(rows),
         on_others,
         third_party_note(run, suite="unseen"),
@@ -250,11 +251,8 @@ def _harder_calls(run: Run) -> str:
     for variant, case in cases.items():
         if len(rows := run.rows("speedup", suite="peers", variant=variant)):
             sentences.append(f"{case}, it is {times_as_fast(rows, 'that peer')}.")
-    spaced = run.rows("speedup_spaced", suite="peers")
-    for kernel in kernels_in(spaced):
-        speed = times_as_fast(of_kernel(spaced, kernel), "the best peer")
-        name = with_failures(run, kernel)
-        sentences.append(f"With an ordinary kernel timed before every call, {name} is {speed}.")
+    for kernel in kernels_in(run.rows("speedup_spaced", suite="peers")):
+        sentences.append(claims.spaced(run, kernel, "peers"))
     return paragraph(*sentences)
 
 

@@ -68,7 +68,10 @@ def _of_kernel(run: Run, kernel: str) -> dict[str, float]:
 
 def _of_races(run: Run, kernel: str) -> dict[str, float]:
     """Each speed-up's geometric mean and least, and the least bandwidth of large calls."""
-    speedups = {"unseen_speedup": run.rows("speedup", suite="unseen", variant=kernel)}
+    speedups = {
+        f"unseen_{metric}": run.rows(metric, suite="unseen", variant=kernel)
+        for metric in ("speedup", "speedup_spaced")
+    }
     groups: dict[str, dict[str, Any]] = {"unseen": {"suite": "unseen"}, "fp8": {"suite": "fp8"}}
     for heads in latent_heads(run):
         groups[f"latent_{heads}_heads"] = {"suite": "latent", "heads": heads}
