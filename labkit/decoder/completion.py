@@ -123,7 +123,7 @@ def _borrowed_loop(request: Completion) -> Iterator[TokenLoop]:
     capacity = _capacity(decoder, needed=width + request.count - 1)
     arguments = (rows, capacity, request.sampling, request.penalty)
     # A graph holds the weights' addresses. These references keep them valid until the run is over.
-    weights = [tensor.untyped_storage() for tensor in (*decoder.parameters(), *decoder.buffers())]
+    weights = [tensor.untyped_storage() for tensor in decoder.parameters()]
     addresses = [storage.data_ptr() for storage in weights]
     purpose = (
         arguments,

@@ -2,19 +2,32 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import triton
 from torch import Tensor
 from triton.runtime import driver
 
 from .shortcuts import note_launch
 
 _SMALL_SHARED = 48 * 1024  # Triton allows a kernel more than its own size only above this
-_compiled: dict[Any, tuple[Any, Any]] = {}
 watchers: list[Callable[[Any, Sequence[Any]], None]] = []  # told of each kernel and its arguments
+
+
+class _Loaded(NamedTuple):
+    """A compiled kernel on one GPU."""
+
+    compiled: Any
+    run: Callable[..., None]
+    current_stream: Callable[[], int]
+    resources: tuple[Any, ...]
+
+
+_loaded: dict[Any, _Loaded] = {}
 
 
 def launch(
@@ -36,27 +49,49 @@ def launch(
     others = (*numbers, *constants)
     device = next(x for x in tensors if x is not None).device
     if device.type == "cuda":
-        kinds = [x if x is None else (x.dtype, x.data_ptr() % 16 == 0) for x in tensors]
+        kinds = [x if x is None else (x.dtype, x.is_cuda, x.data_ptr() % 16 == 0) for x in tensors]
         key = (id(kernel), device.index, per_sm, *kinds, *constants, *options.values())
-        if key not in _compiled:
+        if key not in _loaded:
+            if not all(x is None or x.is_cuda for x in tensors):
+                raise ValueError(f"{kernel.__name__} got a tensor that is not on {device}")
             compiled = kernel.warmup(*tensors, *others, grid=grid, **options)
-            _compiled[key] = compiled, _resources(compiled, device, per_sm)
-        start = functools.partial(_start, kernel, *_compiled[key], device.index, grid, others)
+            _loaded[key] = _load(compiled, device, per_sm)
+        start = functools.partial(_start, kernel, _loaded[key], grid, others)
     else:
         start = functools.partial(_interpret, kernel, options, grid, others)
     note_launch(start, tensors)
     start(tensors)
 
 
+def _load(compiled: Any, device: torch.device, per_sm: int) -> _Loaded:
+    run = compiled.run  # the first use of this loads the kernel, and so sets `function`
+    if compiled.metadata.global_scratch_size:
+        run = functools.partial(_with_scratch, run, device)
+    current_stream = functools.partial(driver.active.get_current_stream, device.index)
+    return _Loaded(compiled, run, current_stream, _resources(compiled, device, per_sm))
+
+
+def _with_scratch(run: Callable[..., None], device: torch.device, *arguments: Any) -> None:
+    """A kernel that makes TMA descriptors needs memory for them. The caller's allocator stays."""
+
+    def allocate(size: int, alignment: int, stream: int | None) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=device)
+
+    context = contextvars.copy_context()
+    context.run(triton.set_allocator, allocate)
+    context.run(run, *arguments)
+
+
 def _start(
-    kernel: Any, compiled: Any, resources: tuple[Any, ...], device_index: int,
+    kernel: Any, loaded: _Loaded,
     grid: Sequence[int], others: Sequence[Any], tensors: Sequence[Tensor | None],
 ) -> None:  # fmt: skip
     for watcher in watchers:
         watcher(kernel, (*tensors, *others))
-    run = compiled.run  # the first use of this loads the kernel, and so sets `function`
-    stream = driver.active.get_current_stream(device_index)
-    run(*grid, stream, compiled.function, resources, None, None, None, *tensors, *others)
+    compiled, run, current_stream, resources = loaded
+    stream = current_stream()
+    addresses = [x if x is None else x.data_ptr() for x in tensors]  # of a tensor, `run` asks CUDA
+    run(*grid, stream, compiled.function, resources, None, None, None, *addresses, *others)
 
 
 def _interpret(

@@ -35,12 +35,15 @@ class _Shortcut(NamedTuple):
     result: int | list[int]  # one tensor, or a tuple of them
 
     def follow(self, arguments: Sequence[Any]) -> Any:
+        index = self.device.index  # which a CPU lacks
+        if index is not None and index != torch.cuda.current_device():
+            with torch.cuda.device(index):
+                return self.follow(arguments)
         found = [None, *arguments]
         for shape, dtype in self.allocations:
             found.append(torch.empty(shape, dtype=dtype, device=self.device))
-        with torch.cuda.device(self.device.index if self.device.type == "cuda" else -1):
-            for start, places in self.launches:
-                start([found[place] for place in places])
+        for start, places in self.launches:
+            start([found[place] for place in places])
         if isinstance(self.result, int):
             return found[self.result]
         return tuple(found[place] for place in self.result)

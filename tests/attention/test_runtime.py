@@ -125,7 +125,7 @@ def test_nothing_synchronises_unless_bounds_are_checked(cuda):
 def test_lengths_do_not_recompile(cuda, num_splits, monkeypatch):
     from labkit.kernels import launcher
 
-    monkeypatch.setattr(launcher, "_compiled", compiled := {})
+    monkeypatch.setattr(launcher, "_loaded", compiled := {})
     q, k, v = ramp()
     attend = functools.partial(flash_attn_with_kvcache, q, num_splits=num_splits)
     attend(k, v, cache_seqlens=1), attend(k, v, cache_seqlens=ints(1))
