@@ -8,7 +8,8 @@ import torch
 from support import CPU, KERNEL_DEVICE
 
 from labkit.attention import eager, flash_attn_with_kvcache
-from labkit.kernels.split_kv.plans import Machine, plan_for
+from labkit.kernels.split_kv.plans import plan_for
+from labkit.kernels.split_kv.tiles import Machine
 
 INF = math.inf
 FP8 = torch.float8_e4m3fn

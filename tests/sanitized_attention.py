@@ -1,7 +1,7 @@
 """Decode calls for compute-sanitizer to watch, each also with indices that are out of range."""
 
 import torch
-from attention_support import FORMS, ints, normal, random_call
+from attention_support import FORMS, in_form, ints, normal, random_call
 
 from labkit.attention import eager, flash_attn_with_kvcache
 from labkit.kernels.split_kv import plans
@@ -36,4 +36,10 @@ for queries, tile, paged in [(1, (16, 64, 4, 5, True), True), (16, (128, 64, 8, 
         k, v = (x.view(-1, 16, 1, 128) for x in (k, v))
         given["page_table"] = torch.randperm(120).int().view(3, 40)
     attend((q, k, v), given)
+if eager.machine_of(torch.device("cuda", 0)).hopper:  # the tile that loads by TMA
+    tile = plans.Tile(64, 64, 8, 2, tma=True, early_loads=True)
+    plan = plans.Plan(64, tile, 512, 1, 3, True, plans.Merge(2, 4, 128, 1))
+    eager.plans.plan_for = lambda *_: plan
+    inputs, given = in_form("latent", 3, 1, 64, 300)
+    attend(inputs, given | {"cache_seqlens": ints(300, 0, 77)})
 print("calls made")

@@ -12,18 +12,18 @@ from torch import Tensor
 
 from ..hardware.device import is_hopper, made_current, runs_triton
 from ..kernels.shortcuts import note_reading
-from ..kernels.split_kv import plans, reference
+from ..kernels.split_kv import plans, reference, tiles
 from ..kernels.split_kv.operands import UNLIMITED, Cache, Rotary, Scoring
 from . import bounds, checks
 
 
 @functools.cache
-def machine_of(device: torch.device) -> plans.Machine | None:
+def machine_of(device: torch.device) -> tiles.Machine | None:
     """What the plans need to know of a device, or None where the kernels cannot run."""
     if not runs_triton(device):
         return None
     sms = torch.cuda.get_device_properties(device).multi_processor_count
-    return plans.Machine(sms, is_hopper(device))
+    return tiles.Machine(sms, is_hopper(device))
 
 
 def reads_lengths(device: torch.device) -> bool:
@@ -38,7 +38,7 @@ def checked(cache: Cache, batch: int, reach: int) -> Cache:
     return cache
 
 
-def shape_of(q: Tensor, cache: Cache, left: int, latent: int = 0) -> plans.Shape:
+def shape_of(q: Tensor, cache: Cache, left: int, latent: int = 0) -> tiles.Shape:
     """What a plan is chosen by. `left` is the window's left side, and `latent` the width of qv."""
     batch, queries, heads, dim = q.shape
     keys = min(cache.capacity, left + queries)
@@ -46,7 +46,7 @@ def shape_of(q: Tensor, cache: Cache, left: int, latent: int = 0) -> plans.Shape
     ragged = batch > 1 and (cache.lengths is not None or cache.leftpad is not None)
     paged = cache.table is not None
     sizes = (batch, queries, heads, cache.k.shape[2], dim, keys)
-    return plans.Shape(*sizes, ragged, paged, cache.k.itemsize, latent)
+    return tiles.Shape(*sizes, ragged, paged, cache.k.itemsize, latent)
 
 
 def attend(

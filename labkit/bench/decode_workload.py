@@ -17,7 +17,8 @@ from ..hardware.device import l2_bytes
 from ..kernels.graphs import capture
 from ..kernels.sizes import ceil_div
 from ..kernels.split_kv.operands import FP8, LARGEST_FP8, UNLIMITED, Cache
-from ..kernels.split_kv.plans import Shape, plan_for
+from ..kernels.split_kv.plans import plan_for
+from ..kernels.split_kv.tiles import Shape
 from .outcomes import WrongResult, relative_error
 from .samplers import Work
 

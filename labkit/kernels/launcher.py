@@ -49,11 +49,9 @@ def launch(
     others = (*numbers, *constants)
     device = next(x for x in tensors if x is not None).device
     if device.type == "cuda":
-        kinds = [x if x is None else (x.dtype, x.is_cuda, x.data_ptr() % 16 == 0) for x in tensors]
+        kinds = [x if x is None else (x.dtype, x.data_ptr() % 16 == 0) for x in tensors]
         key = (id(kernel), device.index, per_sm, *kinds, *constants, *options.values())
         if key not in _loaded:
-            if not all(x is None or x.is_cuda for x in tensors):
-                raise ValueError(f"{kernel.__name__} got a tensor that is not on {device}")
             compiled = kernel.warmup(*tensors, *others, grid=grid, **options)
             _loaded[key] = _load(compiled, device, per_sm)
         start = functools.partial(_start, kernel, _loaded[key], grid, others)
@@ -61,6 +59,15 @@ def launch(
         start = functools.partial(_interpret, kernel, options, grid, others)
     note_launch(start, tensors)
     start(tensors)
+
+
+def fix_cache_keys(*kernels: Any) -> None:
+    """Hash kernels that share functions in one order, so that every process finds them on disk.
+
+    Triton knows a kernel in its cache by a hash, which depends on what was hashed before it.
+    """
+    for kernel in kernels:
+        getattr(kernel, "cache_key", None)  # which the interpreter's kernels lack
 
 
 def _load(compiled: Any, device: torch.device, per_sm: int) -> _Loaded:
@@ -89,9 +96,7 @@ def _start(
     for watcher in watchers:
         watcher(kernel, (*tensors, *others))
     compiled, run, current_stream, resources = loaded
-    stream = current_stream()
-    addresses = [x if x is None else x.data_ptr() for x in tensors]  # of a tensor, `run` asks CUDA
-    run(*grid, stream, compiled.function, resources, None, None, None, *addresses, *others)
+    run(*grid, current_stream(), compiled.function, resources, None, None, None, *tensors, *others)
 
 
 def _interpret(

@@ -11,6 +11,7 @@ such as a contiguous copy, the record is dropped, and the function runs in full 
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, ParamSpec, TypeVar
@@ -30,8 +31,8 @@ class _Shortcut(NamedTuple):
     """A tensor is named by its place in a list: None, the arguments, and then what is allocated."""
 
     device: torch.device
-    allocations: list[tuple[Sequence[int], torch.dtype]]
-    launches: list[tuple[Start, list[int]]]
+    allocations: list[tuple[Sequence[int], Sequence[int], torch.dtype]]  # with shape and strides
+    launches: list[tuple[Start, Callable[[list[Any]], Any]]]  # with what picks their tensors
     result: int | list[int]  # one tensor, or a tuple of them
 
     def follow(self, arguments: Sequence[Any]) -> Any:
@@ -40,10 +41,10 @@ class _Shortcut(NamedTuple):
             with torch.cuda.device(index):
                 return self.follow(arguments)
         found = [None, *arguments]
-        for shape, dtype in self.allocations:
-            found.append(torch.empty(shape, dtype=dtype, device=self.device))
-        for start, places in self.launches:
-            start([found[place] for place in places])
+        for shape, strides, dtype in self.allocations:  # `torch.empty` takes twice as long
+            found.append(torch.empty_strided(shape, strides, dtype=dtype, device=self.device))
+        for start, pick in self.launches:
+            start(pick(found))
         if isinstance(self.result, int):
             return found[self.result]
         return tuple(found[place] for place in self.result)
@@ -72,10 +73,13 @@ class _Recording:
         def places_of(tensors: Sequence[Tensor | None]) -> list[int]:
             return [_NONE if x is None else places[id(x)] for x in tensors]
 
+        def picker_of(tensors: Sequence[Tensor | None]) -> Callable[[list[Any]], Any]:
+            return operator.itemgetter(*places_of(tensors))
+
         return _Shortcut(
             device=self.allocated[0].device,
-            allocations=[(tuple(x.shape), x.dtype) for x in self.allocated],
-            launches=[(start, places_of(tensors)) for start, tensors in self.launches],
+            allocations=[(tuple(x.shape), x.stride(), x.dtype) for x in self.allocated],
+            launches=[(start, picker_of(tensors)) for start, tensors in self.launches],
             result=places_of(result) if isinstance(result, tuple) else places[id(result)],
         )
 

@@ -3,21 +3,24 @@
 A program of its own, because the test process may have Triton's interpreter switched on.
 """
 
+import contextlib
+import io
 import json
 import re
 import sys
 
 import torch
+import triton
 
 from labkit.attention import eager, flash_attn_with_kvcache
 from labkit.kernels.offline import compiling_for
-from labkit.kernels.split_kv import launch, plans
+from labkit.kernels.split_kv import launch, tiles
 
 capability, facts, variants = int(sys.argv[1]), [], set()
 
 
 def compile_only(kernel, grid, tensors, numbers, constants, per_sm=0, **options):
-    with compiling_for(capability):
+    with compiling_for(capability), contextlib.redirect_stdout(io.StringIO()) as log:
         compiled = kernel.warmup(*tensors, *numbers, *constants, grid=grid, **options)
     variants.add(compiled.hash)
     ptx = re.sub(r"//.*", "", compiled.asm["ptx"])
@@ -27,7 +30,8 @@ def compile_only(kernel, grid, tensors, numbers, constants, per_sm=0, **options)
         "shared": compiled.metadata.shared,
         "waits": bool(waits),
         "early": sorted(set(re.findall(r"(?:ld|st|cp\.async\S*)\.global", before))),
-        "wide_loads": bool(re.search(r"cp\.async\.cg\.shared\.global.*0x10", ptx)),
+        "wide_loads": bool(re.search(r"cp\.async\.cg\.shared\.global.*0x10|cp\.async\.bulk", ptx)),
+        "serialised": "C7515" in log.getvalue(),  # ptxas then waits after every single wgmma
     })  # fmt: skip
 
 
@@ -50,14 +54,17 @@ def call(batch, queries, dim, capacity, page=0, everything=False, form=None, **g
     flash_attn_with_kvcache(q, k, v, **given)
 
 
+triton.knobs.nvidia.dump_ptxas_log = True
 launch.launch = compile_only
-eager.machine_of = lambda device: plans.Machine(132, capability == 90)
+eager.machine_of = lambda device: tiles.Machine(132, capability == 90)
 call(1, 1, 72, 4096, everything=True)
 call(32, 16, 128, 2**16, page=16)
 call(32, 16, 256, 2**16, page=5, everything=True)
 call(1, 16, 128, 2**14)
 call(32, 8, 64, 2**12, page=16, everything=True, form="latent")
 if capability == 90:
+    call(32, 8, 64, 2**12, everything=True, form="latent")
+    call(2, 1, 64, 2**12, page=1, everything=True, form="latent")
     call(1, 1, 128, 2**14, everything=True, form="fp8")
 for queries in (1, 300):
     q, cache = (torch.empty(8, n, 8, 64, dtype=torch.bfloat16) for n in (queries, 4096))

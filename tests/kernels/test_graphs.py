@@ -34,12 +34,3 @@ def test_the_collector_is_paused_for_the_capture_alone():
 
     capture(work, ones.device)
     assert states == [True, False] and gc.isenabled()
-
-
-def test_a_kernel_on_the_gpu_refuses_a_tensor_of_the_host():
-    from labkit.kernels.decoder.fused import add_norm
-
-    x = torch.ones(2, 64, dtype=torch.bfloat16, device="cuda")
-    assert add_norm(x, None, x[0], 1e-6).allclose(x)
-    with pytest.raises(ValueError, match="add_norm_kernel got a tensor that is not on cuda"):
-        add_norm(x, None, x[0].cpu(), 1e-6)

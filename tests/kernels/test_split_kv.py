@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import ROOT, environment, python
 
-from labkit.kernels.split_kv.plans import Machine, Shape, plan_for
+from labkit.kernels.split_kv.plans import plan_for
+from labkit.kernels.split_kv.tiles import Machine, Shape
 
 H100 = Machine(132, True)
 
@@ -36,6 +37,12 @@ def llama(batch, keys, queries=1):
 def test_the_heuristic_gives_each_sm_one_program(shape, workers, balanced):
     plan = plan_for(shape, H100, 0, None)
     assert (plan.pack, plan.workers, plan.balanced) == (8, workers, balanced)
+
+
+def test_rows_of_unknown_length_keep_the_tile_that_reads_one_row_fastest():
+    alone = plan_for(llama(1, 640), H100, 0, None).tile
+    assert plan_for(llama(40, 640), H100, 0, None).tile[:4] == alone[:4]
+    assert plan_for(llama(40, 640)._replace(ragged=False), H100, 0, None).tile.n < alone.n
 
 
 shapes = st.builds(
@@ -76,6 +83,7 @@ def test_it_compiles_and_fits_the_smallest_card(capability, shared_kib):
     for kernel in facts["kernels"]:
         assert kernel["shared"] <= shared_kib * 1024
         assert kernel["wide_loads"] == (kernel["name"] == "attend_kernel")
+        assert not kernel["serialised"]
         assert kernel["waits"] == (capability == 90)
         if capability == 90 and kernel["name"] != "combine_kernel":  # it may read the lengths
             assert not kernel["early"]

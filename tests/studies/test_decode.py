@@ -14,7 +14,7 @@ from support import CPU, DEVICES, ROOT
 from labkit.attention import MODELS, flash_attn_with_kvcache
 from labkit.bench import WrongResult
 from labkit.bench.decode_workload import DecodeWorkload
-from labkit.kernels.split_kv.plans import Shape
+from labkit.kernels.split_kv.tiles import Shape
 from labkit.study import load_contestants
 from labkit_studies.split_kv.checks import drop_unfit, entered
 from labkit_studies.split_kv.heuristics import fa2_splits, fa3_splits

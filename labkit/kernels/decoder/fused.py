@@ -7,7 +7,7 @@ import functools
 import torch
 from torch import Tensor
 
-from ..launcher import launch
+from ..launcher import fix_cache_keys, launch
 from ..sizes import ceil_div, power_of_two
 from ..split_kv.plans import ENTRY_TAIL
 from . import plans, reference
@@ -24,10 +24,7 @@ _PICK_BLOCK = 8192  # logits at a time: eight for each of 1,024 threads
 _MERGED_FLOATS = 8192  # at a time
 _LINE_BYTES = 128
 
-# Triton knows a kernel in its cache by a hash, which depends on the order in which kernels that
-# share functions are first hashed. So this fixes the order, and every process finds the cache.
-for _kernel in (store_kv_kernel, attend_step_kernel, matvec_kernel, matmul_kernel):
-    getattr(_kernel, "cache_key", None)
+fix_cache_keys(store_kv_kernel, attend_step_kernel, matvec_kernel, matmul_kernel)
 
 
 def add_norm(

@@ -6,6 +6,6 @@ and capacity C. Latent values have Dv channels.
 Importing this package does not import Triton; `launch` does.
 """
 
-from .plans import Shape
+from .tiles import Shape
 
 __all__ = ["Shape"]

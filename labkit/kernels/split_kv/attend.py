@@ -55,14 +55,11 @@ def _load_flags(at):
 
 
 @triton.jit
-def _awaited(acc):
-    """Make the loop wait for the product that gives `acc`, and not leave it to the next turn.
-
-    In a latent tile, ptxas would otherwise wait after every single wgmma (its warning C7515).
-    """
-    if COMPILED:
-        acc = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [acc], tl.float32, True, 1)
-    return acc
+def _blocks(
+    row, high, TOKEN: tl.constexpr, DIM: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK: tl.constexpr
+):
+    """Describe a row of the cache to TMA, which then reads the slots from `high` on as zeros."""
+    return tl.make_tensor_descriptor(row, [tl.maximum(high, 1), DIM], [TOKEN, 1], [BLOCK_N, BLOCK])
 
 
 @triton.jit(
@@ -92,9 +89,10 @@ def attend_kernel(
     # The tiles. BLOCK_B covers the batch in the balanced schedule, and is 0 in the fixed one.
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr,
     BLOCK_B: tl.constexpr,
-    # Switches.
+    # Switches. `tiles.py` describes those that come from the tile.
     CAPPED: tl.constexpr, INTERLEAVED: tl.constexpr, STREAM_Q: tl.constexpr,
-    DEPENDENT: tl.constexpr, MASK_BY_QUERY: tl.constexpr,
+    DEPENDENT: tl.constexpr, MASK_BY_QUERY: tl.constexpr, TMA: tl.constexpr,
+    EARLY_STAGES: tl.constexpr,
 ):  # fmt: skip
     HEAD_GROUPS: tl.constexpr = HEADS // PACK
     FP8: tl.constexpr = k.dtype.element_ty == tl.float8e4nv
@@ -130,7 +128,8 @@ def attend_kernel(
             first_page_if_full = worker * share * (capacity // PAGE) >> 32
             prefetch(table, tl.program_id(2) * table_row + first_page_if_full)
         gdc_wait()
-        gdc_launch_dependents()
+        if workspace is not None:  # for the merge; another kernel would crowd onto the idle SMs
+            gdc_launch_dependents()
 
     # Which rows does this program work on? `reach` is how far back from its end a row is seen.
     if BLOCK_B:
@@ -159,6 +158,7 @@ def attend_kernel(
             k_factor = descale_of(k_descale, b, kv_head, K_DESCALE_ROW, K_DESCALE_HEAD)
             v_factor = descale_of(v_descale, b, kv_head, V_DESCALE_ROW, V_DESCALE_HEAD)
             score_scale = scale * k_factor * q_descale
+        factor = score_scale / softcap if CAPPED else score_scale * LOG2_E
 
         # Which of the row's blocks are this program's?
         row, first, end, valid = live_slots(b, lengths, rows, leftpad, extra, capacity, cache_rows)
@@ -195,21 +195,25 @@ def attend_kernel(
         if sinks is not None:
             sink = tl.where(is_first_span, tl.load(sinks + head).to(tl.float32), -INF)
 
-        # Small tiles spread the keys over the warps, where a sum costs barriers, so it is put off.
-        LATE_SUM: tl.constexpr = BLOCK_M < 64
+        # Small and wide tiles spread the keys over the warps. A sum costs barriers, so it waits.
+        LATE_SUM: tl.constexpr = BLOCK_M < 64 or BLOCK_V > 256
         row_max = tl.full([BLOCK_M], -INF, tl.float32)
         row_sum = tl.zeros([BLOCK_M, BLOCK_N if LATE_SUM else 1], tl.float32)
         acc = tl.zeros([BLOCK_M, BLOCK_V // 2 if FP8 else BLOCK_V], tl.float32)
         odd_acc = acc  # with fp8, `acc` has the even channels
         if table is not None:
             missing = tl.zeros([BLOCK_N] if RUN == 1 else [], tl.int1)
-        for j0 in range(low, high, BLOCK_N * workers if INTERLEAVED else BLOCK_N):
+        if TMA:
+            k_blocks = _blocks(k + row * k_row * ALIGN, high, K_TOKEN, DIM, BLOCK_N, BLOCK_D)
+            v_blocks = _blocks(v + row * v_row * ALIGN, high, V_TOKEN, V_DIM, BLOCK_N, BLOCK_V)
+        stride = BLOCK_N * workers if INTERLEAVED else BLOCK_N
+        for j0 in tl.range(low, high, stride, num_stages=EARLY_STAGES):
             if table is None:
                 k_at = k + (row * k_row * ALIGN + tl.cast(j0, tl.int64) * K_TOKEN)
                 v_at = v + (row * v_row * ALIGN + tl.cast(j0, tl.int64) * V_TOKEN)
                 k_at = k_at + n.to(tl.int64) * K_TOKEN
                 v_at = v_at + n.to(tl.int64) * V_TOKEN
-                is_key = j0 + n < high
+                is_key = n < high - j0
             else:
                 k_at, v_at, is_key, missing = locate(
                     k, v, table + b * table_row, j0, high, cache_rows, missing,
@@ -218,8 +222,12 @@ def attend_kernel(
             if STREAM_Q:  # a mask that depends on j0 keeps this load in the loop's pipeline
                 is_needed = is_query & (j0 + 0 * m < high)
                 query = tl.load(q_at[:, None] + d, is_needed[:, None] & is_channel, other=0.0)
-            keys = tl.load(k_at[:, None] + k_word, is_key[:, None] & is_k_word, 0.0)  # [N, D]
-            values = tl.load(v_at[:, None] + v_word, is_key[:, None] & is_v_word, 0.0)  # [N, V]
+            if TMA:
+                keys = k_blocks.load([j0, 0])
+                values = v_blocks.load([j0, 0])
+            else:
+                keys = tl.load(k_at[:, None] + k_word, is_key[:, None] & is_k_word, 0.0)  # [N, D]
+                values = tl.load(v_at[:, None] + v_word, is_key[:, None] & is_v_word, 0.0)  # [N, V]
 
             if FP8:
                 even_keys, odd_keys = widened(keys)
@@ -227,31 +235,33 @@ def attend_kernel(
                 scores = dot(odd_query, tl.trans(odd_keys), scores)
             else:
                 scores = dot(query, tl.trans(keys), None)  # [M, N]
-            if qv is not None:
-                scores = dot(v_query, tl.trans(values), scores)
-            if CAPPED:
-                scores = tanh(scores * (score_scale / softcap)) * (softcap * LOG2_E)
-            else:
-                scores *= score_scale * LOG2_E
-            if slopes is not None:
-                scores -= slope * tl.abs(position - j0 - n).to(tl.float32)
-            if (j0 < seen_by_all_from) | (j0 + BLOCK_N > seen_by_all_to):
-                scores = tl.where((n >= seen_from - j0) & (n < seen_to - j0), scores, -INF)
-            if mask is not None:  # noqa: SIM102 - the first test is at compile time
-                if has_holes:  # this load is not pipelined, so rows that need none are spared it
-                    mask_at = mask + b * mask_row + tl.minimum(j0 + n, high - 1)[None, :]
-                    if MASK_BY_QUERY:
-                        mask_at += tl.minimum(token, queries - 1).to(tl.int64)[:, None] * mask_token
-                    scores = tl.where(_load_flags(mask_at), scores, -INF)
+            scores *= factor
 
-            row_max, p, decay = rescaled(row_max, scores)
-            row_sum = row_sum * decay[:, None] + (p if LATE_SUM else tl.sum(p, 1)[:, None])
-            if FP8:
-                values, odd_values = widened(values)
-                odd_acc = dot(p.to(tl.float16), odd_values, odd_acc * decay[:, None])
-            acc = dot(p.to(values.dtype), values, acc * decay[:, None])
-            if qv is not None:
-                acc = _awaited(acc)
+            # Triton asks for the next block at the end of a turn, but ahead of a closing `if`.
+            # This one always holds. With only two buffers, it lets the loads overlap the rest.
+            if EARLY_STAGES is None or j0 < high:
+                if qv is not None:
+                    scores = tl.fma(dot(v_query, tl.trans(values), None), factor, scores)
+                if CAPPED:
+                    scores = tanh(scores) * (softcap * LOG2_E)
+                if slopes is not None:
+                    scores -= slope * tl.abs(position - j0 - n).to(tl.float32)
+                if (j0 < seen_by_all_from) | (j0 + BLOCK_N > seen_by_all_to):
+                    scores = tl.where((n >= seen_from - j0) & (n < seen_to - j0), scores, -INF)
+                if mask is not None:  # noqa: SIM102 - the first test is at compile time
+                    if has_holes:  # this load is not pipelined, so other rows are spared it
+                        mask_at = mask + b * mask_row + tl.minimum(j0 + n, high - 1)[None, :]
+                        if MASK_BY_QUERY:
+                            real_token = tl.minimum(token, queries - 1).to(tl.int64)
+                            mask_at += real_token[:, None] * mask_token
+                        scores = tl.where(_load_flags(mask_at), scores, -INF)
+
+                row_max, p, decay = rescaled(row_max, scores)
+                row_sum = row_sum * decay[:, None] + (p if LATE_SUM else tl.sum(p, 1)[:, None])
+                if FP8:
+                    values, odd_values = widened(values)
+                    odd_acc = dot(p.to(tl.float16), odd_values, odd_acc * decay[:, None])
+                acc = dot(p.to(values.dtype), values, acc * decay[:, None])
 
         if table is not None:
             valid &= (tl.max(missing.to(tl.int32)) if RUN == 1 else missing.to(tl.int32)) == 0

@@ -11,18 +11,21 @@ import math
 import torch
 from torch import Tensor
 
-from ..launcher import launch
+from ..launcher import fix_cache_keys, launch
 from ..shortcuts import empty
 from ..sizes import ceil_div, power_of_two
 from .append import append_kernel
 from .attend import attend_kernel
 from .combine import combine_kernel
 from .operands import UNLIMITED, Cache, Rotary, Scoring
-from .plans import ENTRY_TAIL, Plan, block_width, slot_count
+from .plans import ENTRY_TAIL, Plan, slot_count
+from .tiles import block_width
 
 _APPEND_HEADS = 8  # that one program stores
 _MOST_MERGING_PROGRAMS = 512
 _MOST_RUNS = 4  # in a block of keys; with more, one page lookup for each slot is cheaper
+
+fix_cache_keys(append_kernel, attend_kernel, combine_kernel)
 
 
 def attend(
@@ -73,6 +76,8 @@ def attend(
         heads, heads // k.shape[2], plan.pack, dim, v_dim,
         tile.m, tile.n, block_width(dim, k.itemsize), plan.block_v, block_b,
         scoring.softcap > 0, plan.interleaved, tile.stream_q, dependent, mask_by_query,
+        tile.tma and align > 1 and _suits_tma(k) and _suits_tma(v),
+        tile.stages if tile.early_loads else None,
     )  # fmt: skip
     launch(
         attend_kernel,
@@ -165,6 +170,11 @@ def _run_length(page_size: int, block_n: int, scoring: Scoring) -> int:
         return 1
     run = math.gcd(page_size, block_n)
     return run if block_n <= _MOST_RUNS * run else 1
+
+
+def _suits_tma(cache: Tensor) -> bool:
+    """TMA needs a start on 16 bytes, and slots that do not overlap."""
+    return cache.data_ptr() % 16 == 0 and cache.stride(1) >= cache.shape[3]
 
 
 def _strides_in_words(cache: Tensor) -> list[int]:

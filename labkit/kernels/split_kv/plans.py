@@ -1,86 +1,34 @@
-"""Choose the tiles and the splitting of a call, from what the host knows without synchronising.
+"""Choose how a call is shared out over the GPU, from what the host knows without synchronising.
 
 The heuristic prices a few candidate plans with `estimate_us`, and takes the cheapest. Its constants
-were fitted to sweeps on an H100. Other GPUs use them with their own SM count. Nothing was fitted
-to fp8 or latent caches, whose blocks are sized to keep as many bytes in flight.
+were fitted to sweeps on an H100. Other GPUs use them with their own SM count.
 """
 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..sizes import ceil_div, power_of_two
+from . import tiles
+from .tiles import Machine, Shape, Tile, tile_for, two_fit
 
 ENTRY_TAIL = 8  # floats after a span's `acc`: its `row_max`, its `row_sum`, and alignment
 ROW_BLOCKS = 2  # what the balanced schedule charges for starting on a row
 
-# Of keys and values. Two such blocks in flight on each SM fill DRAM, and more slow it.
-_BLOCK_BYTES = 2**15
 _BYTES_PER_US_PER_SM = 24_200  # 3.19 TB/s over 132 SMs
 _SHARED_SM_SLOWDOWN = 1.06  # of DRAM's time, when programs share an SM
 _PAGED_SLOWDOWN = 1.15  # of a block's time, for its page lookups
 _RAGGED_PREMIUM = 1.05  # what even rows may pay, so that uneven ones are shared out too
 _MOST_INTERLEAVED_BYTES = 2**28  # on a larger cache, a contiguous span for each worker is faster
+_MOST_INTERLEAVED_CHANNELS = 128  # of all KV heads; so narrow a cache is interleaved at any size
+_LONG_SPAN_BYTES = 10**6  # beside reading these, starting a program costs little
+_LEAST_TMA_BLOCKS = 48  # of a span, to repay the making of the descriptors
 _MOST_BALANCED_ROWS = 1024  # each program reads every row's length
 _MOST_BALANCED_FLOATS = 2**24  # of workspace, where each row has a slot even if it is not split
 _MOST_SPLITS = 128
 _NOMINAL_KEYS = 16384  # one split is planned for this, so that its bits ignore the capacity
-
-
-def block_width(channels: int, itemsize: int) -> int:
-    """The channels of a tile. Tensor cores take at least 16 words of 16 bits."""
-    return power_of_two(channels, 32 // itemsize)
-
-
-class Machine(NamedTuple):
-    sms: int
-    hopper: bool
-
-
-class Shape(NamedTuple):
-    """The sizes of one decode attention call, which are all that its plan depends on."""
-
-    batch: int
-    queries: int
-    heads: int
-    kv_heads: int
-    dim: int
-    keys: int  # the most that a row can see
-    ragged: bool  # rows can differ in length, and only the device knows how
-    paged: bool
-    itemsize: int = 2  # of the cache
-    latent: int = 0  # the channels of latent values, or 0 if the values are like the keys
-
-    @property
-    def v_dim(self) -> int:
-        """The channels of a value, and so of the result."""
-        return self.latent or self.dim
-
-    @property
-    def block_v(self) -> int:
-        """A tile's width for the values."""
-        return block_width(self.v_dim, self.itemsize)
-
-    @property
-    def slot_channels(self) -> int:
-        """Those of a key and its value together, as wide as their tiles are."""
-        return block_width(self.dim, self.itemsize) + self.block_v
-
-    @property
-    def cache_bytes(self) -> int:
-        """The size of the keys and the values of full rows."""
-        return self.batch * self.keys * self.kv_heads * (self.dim + self.v_dim) * self.itemsize
-
-
-class Tile(NamedTuple):
-    m: int  # queries
-    n: int  # keys
-    warps: int
-    stages: int
-    stream_q: bool = False  # fetch the queries beside the keys, and not ahead of them
 
 
 class Merge(NamedTuple):
@@ -120,7 +68,10 @@ def plan_for(shape: Shape, machine: Machine, splits: int, packed: bool | None) -
         return premium * estimate_us(priced, machine, plan)
 
     best = min(_candidates(priced, machine, splits, pack), key=price)
-    return _plan(shape, machine, pack, best.tile.m, best.workers, best.balanced)
+    plan = _plan(shape, machine, pack, best.tile.m, best.workers, best.balanced)
+    if splits or not machine.hopper or shape.ragged or shape.paged or shape.latent:
+        return plan
+    return _for_even_rows(shape, machine, plan)
 
 
 def estimate_us(shape: Shape, machine: Machine, plan: Plan) -> float:
@@ -138,14 +89,11 @@ def estimate_us(shape: Shape, machine: Machine, plan: Plan) -> float:
             spans += min(plan.workers, shape.batch)
     sharing = _programs_per_sm(shape, machine, plan.tiles_per_row, plan.workers, plan.balanced)
 
-    # A block has a fixed cost, then its loads, then its softmax.
-    block_us = 0.29 + tile.n * (0.195 * shape.slot_channels + 0.33 * tile.m) / 8192
-    if shape.paged:
-        block_us *= _PAGED_SLOWDOWN
+    block_us = _block_us(shape, machine, tile) * (_PAGED_SLOWDOWN if shape.paged else 1)
     row_us = 1.45 + 0.007 * tile.m  # to load a row's length and queries, and store its result
     program_us = rows_per_program * row_us + ceil_div(blocks, plan.workers) * block_us
     overlap = 0.0  # the share of a second program that hides behind the first one's waiting
-    if _two_fit(shape, tile):
+    if two_fit(shape, tile):
         overlap = 0.6 if tile.m == 64 else 0.32
     sm_us = program_us * (sharing - overlap * (sharing - 1))
 
@@ -164,33 +112,64 @@ def estimate_us(shape: Shape, machine: Machine, plan: Plan) -> float:
     return launch_us + attend_us + merge_us + schedule_us
 
 
+def _block_us(shape: Shape, machine: Machine, tile: Tile) -> float:
+    """A block has a fixed cost, then its loads, then its softmax."""
+    if tiles.is_wide(shape, machine):
+        return 1.9 if tile.m == 16 else 2.5
+    block_us = 0.29 + tile.n * (0.195 * shape.slot_channels + 0.33 * tile.m) / 8192
+    return 1.1 * block_us if tile.m == 128 and shape.block_v <= 64 else block_us
+
+
 def _candidates(shape: Shape, machine: Machine, splits: int, pack: int) -> Iterator[Plan]:
     """For each tile height: a few split counts, among them those that just fill the SMs."""
-    tallest = min(_tallest(shape, machine), power_of_two(pack * shape.queries, 16))
+    tallest = min(tiles.tallest(shape, machine), power_of_two(pack * shape.queries, 16))
     for m in (16, 32, 64, 128):
         if m > tallest:
             return
         tiles_per_row = _tiles_per_row(shape, pack, m)
-        tile = _tile(shape, machine, pack, m)
+        tile = tile_for(shape, machine, pack, m)
         blocks = max(1, ceil_div(shape.keys, tile.n))
         counts = [1, 2, 3, machine.sms // (tiles_per_row * shape.batch)]
-        if _two_fit(shape, tile):
+        if two_fit(shape, tile):
             counts.append(2 * machine.sms // (tiles_per_row * shape.batch))
+        if m == 16 and tiles_per_row * shape.batch > machine.sms and not shape.ragged:
+            counts = [1]  # every SM has work already
         usable = sorted({max(1, min(count, blocks, _MOST_SPLITS)) for count in counts})
         for count in [splits] if splits else usable:
             yield _plan(shape, machine, pack, m, count, balanced=False)
-        workers = max(2, machine.sms // tiles_per_row)
-        if not splits and _can_balance(shape, workers, blocks):
-            yield _plan(shape, machine, pack, m, workers, balanced=True)
+        is_bound_by_softmax = machine.hopper and m == 64 and shape.block_v <= 64
+        for per_sm in (1, 2) if is_bound_by_softmax and not shape.latent else (1,):
+            workers = max(2, per_sm * machine.sms // tiles_per_row)
+            if not splits and _can_balance(shape, workers, blocks):
+                yield _plan(shape, machine, pack, m, workers, balanced=True)
 
 
-def _tallest(shape: Shape, machine: Machine) -> int:
-    """The most queries whose `acc` fits the registers, and whose tiles fit shared memory."""
-    if machine.hopper:
-        return 128 if shape.block_v <= 256 else 64
-    if shape.latent:
-        return 16
-    return 64 if shape.block_v <= 128 else 32
+def _for_even_rows(shape: Shape, machine: Machine, plan: Plan) -> Plan:
+    """Fit a plan to rows whose length is known. A long row among short ones would pay for this."""
+    tile = plan.tile
+    programs = plan.tiles_per_row * plan.workers * (1 if plan.balanced else shape.batch)
+    span_keys = shape.keys * shape.batch * plan.tiles_per_row / programs
+    if tile.m == 64 and shape.block_v == 64 and shape.itemsize == 2:
+        is_long = span_keys >= _LEAST_TMA_BLOCKS * tile.n
+        return plan._replace(tile=tile._replace(tma=is_long))
+    waves = programs / machine.sms
+    if tile.m > 16 or plan.balanced or waves <= 1 or shape.block_v < 64:
+        return plan
+
+    # Programs outnumber the SMs, and DRAM slows down if all of them keep whole blocks in flight.
+    # So they either take turns, or have smaller tiles.
+    if plan.workers > 1:
+        return plan._replace(tile=tiles.halved(tile), per_sm=0)
+    is_long = span_keys * shape.slot_channels * shape.itemsize >= _LONG_SPAN_BYTES
+    last_wave_fills_dram = not 0 < waves % 1 < 0.6
+    if is_long and last_wave_fills_dram:
+        return plan._replace(per_sm=1)
+    if waves > 8 or shape.itemsize == 1:
+        return plan._replace(per_sm=2)
+    if waves > 2:
+        smaller = tiles.halved if shape.block_v > 128 else tiles.quartered
+        return plan._replace(tile=smaller(tile))
+    return plan._replace(tile=tiles.halved(tile)) if shape.block_v == 64 else plan
 
 
 def _can_balance(shape: Shape, workers: int, blocks: int) -> bool:
@@ -207,19 +186,20 @@ def _plan(shape: Shape, machine: Machine, pack: int, m: int, workers: int, balan
     tiles_per_row = _tiles_per_row(shape, pack, m)
     spans = max(4, ceil_div(workers, shape.batch)) if balanced else workers
     is_short = shape.cache_bytes <= _MOST_INTERLEAVED_BYTES
+    is_narrow = shape.kv_heads * shape.v_dim <= _MOST_INTERLEAVED_CHANNELS
     is_plain = shape.itemsize == 2 and not shape.latent  # the others prepare their queries once
     stream_q = machine.hopper and m < 64 and not balanced and is_plain
     # Launched early, programs would pile onto whichever SMs the kernel ahead leaves first.
     programs_per_sm = _programs_per_sm(shape, machine, tiles_per_row, workers, balanced)
     return Plan(
         pack=pack,
-        tile=_tile(shape, machine, pack, m)._replace(stream_q=stream_q),
+        tile=tile_for(shape, machine, pack, m)._replace(stream_q=stream_q),
         block_v=shape.block_v,
         tiles_per_row=tiles_per_row,
         workers=workers,
         balanced=balanced,
         merge=_merge(shape, spans),
-        interleaved=is_short and workers > 1 and not balanced and not shape.paged,
+        interleaved=(is_short or is_narrow) and workers > 1 and not balanced and not shape.paged,
         per_sm=programs_per_sm if machine.hopper and programs_per_sm <= 2 else 0,
     )
 
@@ -233,34 +213,6 @@ def _programs_per_sm(
 ) -> int:
     all_workers = workers if balanced else workers * shape.batch
     return ceil_div(tiles_per_row * all_workers, machine.sms)
-
-
-def _two_fit(shape: Shape, tile: Tile) -> bool:
-    """Whether two programs can share an SM, where each hides some of the other's waiting."""
-    return tile.m * tile.n * shape.block_v < 2**20 and not shape.latent
-
-
-def _tile(shape: Shape, machine: Machine, pack: int, m: int) -> Tile:
-    width = shape.block_v
-    block_bytes = _BLOCK_BYTES
-    if machine.hopper and m == 64 and pack * shape.queries > m and width <= 128:
-        block_bytes *= 2
-    slot_bytes = shape.slot_channels * shape.itemsize
-    if m > 16:  # the registers of a taller tile hold no more keys of fp8 than of 16 bits
-        block_bytes = block_bytes * shape.itemsize // 2
-    n = min(128, 2 ** round(math.log2(block_bytes / slot_bytes)))
-    in_flight = 2
-    if n * slot_bytes <= _BLOCK_BYTES // 2:  # the blocks are small
-        in_flight = 3
-    if shape.paged and m == 128 and width == 128:  # lookups delay a loop that is busy
-        in_flight = 3
-    stages_per_block = 2 if shape.paged else 1  # a page lookup takes a stage of its own
-    return Tile(
-        m=m,
-        n=n,
-        warps=8 if m == 128 or m * width > 2**14 else 4,
-        stages=1 + in_flight * stages_per_block,
-    )
 
 
 def _merge(shape: Shape, spans: int) -> Merge:
