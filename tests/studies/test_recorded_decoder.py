@@ -29,7 +29,7 @@ def test_the_ladders_caption_names_the_colours_that_are_drawn(dropped, named):
 @pytest.mark.filterwarnings("ignore:extrapolating")  # a prompt of 127 tokens gives 128 keys
 @pytest.mark.parametrize(
     ("variant", "weights", "mean", "worst", "outside"),
-    [("labkit", None, 2.1, 4.4, 0), ("labkit_int8", "int8", 6.6, 15.2, 5)],
+    [("labkit", None, 2.0, 4.3, 0), ("labkit_int8", "int8", 6.5, 14.4, 5)],
 )
 def test_the_cost_models_errors_on_the_floor_studys_steps(variant, weights, mean, worst, outside):
     model = CostModel.load(RECORDED / "cost_model")
