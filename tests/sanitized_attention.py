@@ -37,7 +37,7 @@ for queries, tile, paged in [(1, (16, 64, 4, 5, True), True), (16, (128, 64, 8, 
         given["page_table"] = torch.randperm(120).int().view(3, 40)
     attend((q, k, v), given)
 if eager.machine_of(torch.device("cuda", 0)).hopper:  # the tile that loads by TMA
-    tile = plans.Tile(64, 64, 8, 2, tma=True, early_loads=True)
+    tile = plans.Tile(64, 64, 8, 2, tma=True, wide=True)
     plan = plans.Plan(64, tile, 512, 1, 3, True, plans.Merge(2, 4, 128, 1))
     eager.plans.plan_for = lambda *_: plan
     inputs, given = in_form("latent", 3, 1, 64, 300)

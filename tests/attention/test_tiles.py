@@ -43,6 +43,15 @@ def test_tma_reads_no_dead_slot(force, latent, workers, balanced):
     check_call(q, k, v, **given, cache_seqlens=ints(*lengths), cache_leftpad=ints(*pads))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_wide_tile_follows_scores_that_keep_rising(force, dtype):
+    """Some heads pass the slack of their maximum in every block, some at times, and some never."""
+    force(h100_plan(64, 1, 64, 2**17, 132, latent=512))
+    inputs, given = in_form("latent", 1, 1, 64, 600)
+    slopes = torch.logspace(-3, 0, 64)[torch.randperm(64)]
+    check_call(*(x.to(dtype) for x in inputs), qv=given["qv"].to(dtype), alibi_slopes=slopes)
+
+
 @pytest.mark.parametrize("layout", ["odd start", "odd stride", "one slot repeated"])
 def test_a_cache_that_tma_cannot_read_is_loaded_without_it(force, layout):
     force(h100_plan(64, 1, 64, 2**17, 132))

@@ -25,6 +25,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from ..interpreter import COMPILED
 from .fp8 import descale_of, halved_in_float16, in_words, widened
 from .pages import locate, prefetch
+from .skipping import decayed
 from .softmax import INF, LOG2_E, dot, normalised, rescaled, tanh, with_sink
 from .spans import (
     ENTRY_TAIL,
@@ -36,6 +37,7 @@ from .spans import (
     visible_blocks,
 )
 
+_SLACK = tl.constexpr(8)  # of a wide tile's maximum; weights up to 2**8 still fit float16
 _SIZES = ["extra", "capacity", "cache_rows", "batch", "queries", "workers", "left", "right"]
 _STRIDES = ["q_row", "q_token", "q_head", "k_row", "k_head", "v_row", "v_head"]
 _STRIDES += ["qv_row", "qv_token", "qv_head"]
@@ -92,10 +94,11 @@ def attend_kernel(
     # Switches. `tiles.py` describes those that come from the tile.
     CAPPED: tl.constexpr, INTERLEAVED: tl.constexpr, STREAM_Q: tl.constexpr,
     DEPENDENT: tl.constexpr, MASK_BY_QUERY: tl.constexpr, TMA: tl.constexpr,
-    EARLY_STAGES: tl.constexpr,
+    WIDE_STAGES: tl.constexpr,
 ):  # fmt: skip
     HEAD_GROUPS: tl.constexpr = HEADS // PACK
     FP8: tl.constexpr = k.dtype.element_ty == tl.float8e4nv
+    WIDE: tl.constexpr = WIDE_STAGES is not None
     head_group = tl.program_id(0) % HEAD_GROUPS
     worker = tl.program_id(1)
     m0 = tl.program_id(0) // HEAD_GROUPS * BLOCK_M
@@ -196,7 +199,7 @@ def attend_kernel(
             sink = tl.where(is_first_span, tl.load(sinks + head).to(tl.float32), -INF)
 
         # Small and wide tiles spread the keys over the warps. A sum costs barriers, so it waits.
-        LATE_SUM: tl.constexpr = BLOCK_M < 64 or BLOCK_V > 256
+        LATE_SUM: tl.constexpr = BLOCK_M < 64 or WIDE
         row_max = tl.full([BLOCK_M], -INF, tl.float32)
         row_sum = tl.zeros([BLOCK_M, BLOCK_N if LATE_SUM else 1], tl.float32)
         acc = tl.zeros([BLOCK_M, BLOCK_V // 2 if FP8 else BLOCK_V], tl.float32)
@@ -207,7 +210,7 @@ def attend_kernel(
             k_blocks = _blocks(k + row * k_row * ALIGN, high, K_TOKEN, DIM, BLOCK_N, BLOCK_D)
             v_blocks = _blocks(v + row * v_row * ALIGN, high, V_TOKEN, V_DIM, BLOCK_N, BLOCK_V)
         stride = BLOCK_N * workers if INTERLEAVED else BLOCK_N
-        for j0 in tl.range(low, high, stride, num_stages=EARLY_STAGES):
+        for j0 in tl.range(low, high, stride, num_stages=WIDE_STAGES):
             if table is None:
                 k_at = k + (row * k_row * ALIGN + tl.cast(j0, tl.int64) * K_TOKEN)
                 v_at = v + (row * v_row * ALIGN + tl.cast(j0, tl.int64) * V_TOKEN)
@@ -239,7 +242,7 @@ def attend_kernel(
 
             # Triton asks for the next block at the end of a turn, but ahead of a closing `if`.
             # This one always holds. With only two buffers, it lets the loads overlap the rest.
-            if EARLY_STAGES is None or j0 < high:
+            if not WIDE or j0 < high:
                 if qv is not None:
                     scores = tl.fma(dot(v_query, tl.trans(values), None), factor, scores)
                 if CAPPED:
@@ -256,12 +259,13 @@ def attend_kernel(
                             mask_at += real_token[:, None] * mask_token
                         scores = tl.where(_load_flags(mask_at), scores, -INF)
 
-                row_max, p, decay = rescaled(row_max, scores)
+                row_max, p, decay = rescaled(row_max, scores, _SLACK if WIDE else 0)
                 row_sum = row_sum * decay[:, None] + (p if LATE_SUM else tl.sum(p, 1)[:, None])
                 if FP8:
                     values, odd_values = widened(values)
                     odd_acc = dot(p.to(tl.float16), odd_values, odd_acc * decay[:, None])
-                acc = dot(p.to(values.dtype), values, acc * decay[:, None])
+                acc = decayed(acc, decay) if WIDE else acc * decay[:, None]
+                acc = dot(p.to(values.dtype), values, acc)
 
         if table is not None:
             valid &= (tl.max(missing.to(tl.int32)) if RUN == 1 else missing.to(tl.int32)) == 0

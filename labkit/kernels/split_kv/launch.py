@@ -77,7 +77,7 @@ def attend(
         tile.m, tile.n, block_width(dim, k.itemsize), plan.block_v, block_b,
         scoring.softcap > 0, plan.interleaved, tile.stream_q, dependent, mask_by_query,
         tile.tma and align > 1 and _suits_tma(k) and _suits_tma(v),
-        tile.stages if tile.early_loads else None,
+        tile.stages if tile.wide else None,
     )  # fmt: skip
     launch(
         attend_kernel,

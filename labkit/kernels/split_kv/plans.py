@@ -114,7 +114,7 @@ def estimate_us(shape: Shape, machine: Machine, plan: Plan) -> float:
 
 def _block_us(shape: Shape, machine: Machine, tile: Tile) -> float:
     """A block has a fixed cost, then its loads, then its softmax."""
-    if tiles.is_wide(shape, machine):
+    if tiles.has_full_latent(shape, machine):
         return 1.9 if tile.m == 16 else 2.5
     block_us = 0.29 + tile.n * (0.195 * shape.slot_channels + 0.33 * tile.m) / 8192
     return 1.1 * block_us if tile.m == 128 and shape.block_v <= 64 else block_us

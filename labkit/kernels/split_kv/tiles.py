@@ -63,7 +63,7 @@ class Tile(NamedTuple):
     stages: int
     stream_q: bool = False  # fetch the queries beside the keys, and not ahead of them
     tma: bool = False  # load the blocks by TMA, if the cache's layout allows it
-    early_loads: bool = False  # ask for the next block before the work on this one
+    wide: bool = False  # 64 queries by 512 channels on 8 warps, which has a loop of its own order
 
 
 def tallest(shape: Shape, machine: Machine) -> int:
@@ -75,7 +75,7 @@ def tallest(shape: Shape, machine: Machine) -> int:
     return 64 if shape.block_v <= 128 else 32
 
 
-def is_wide(shape: Shape, machine: Machine) -> bool:
+def has_full_latent(shape: Shape, machine: Machine) -> bool:
     """Whether the call has the tiles of a full latent cache, which nearly fill shared memory."""
     return machine.hopper and shape.block_v > 256
 
@@ -88,9 +88,9 @@ def two_fit(shape: Shape, tile: Tile) -> bool:
 def tile_for(shape: Shape, machine: Machine, pack: int, m: int) -> Tile:
     """The tile of `m` queries, for a program that has an SM to itself."""
     stages_per_block = 2 if shape.paged else 1  # a page lookup takes a stage of its own
-    if is_wide(shape, machine):
+    if has_full_latent(shape, machine):
         if m == 64:  # the queries leave room for two blocks, of which one is in use
-            return Tile(m, 64, 8, 1 + stages_per_block, tma=not shape.paged, early_loads=True)
+            return Tile(m, 64, 8, 1 + stages_per_block, tma=not shape.paged, wide=True)
         return Tile(m, 64, warps=m // 4, stages=1 + 2 * stages_per_block)
 
     width = shape.block_v
