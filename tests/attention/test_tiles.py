@@ -7,7 +7,7 @@ import torch
 from attention_support import check_call, in_form, ints, normal, use_path
 from support import KERNEL_DEVICE
 
-from labkit.attention import eager
+from labkit.attention import eager, flash_attn_with_kvcache
 from labkit.kernels.split_kv import plans
 from labkit.kernels.split_kv.tiles import Machine, Shape
 
@@ -50,6 +50,18 @@ def test_a_wide_tile_follows_scores_that_keep_rising(force, dtype):
     inputs, given = in_form("latent", 1, 1, 64, 600)
     slopes = torch.logspace(-3, 0, 64)[torch.randperm(64)]
     check_call(*(x.to(dtype) for x in inputs), qv=given["qv"].to(dtype), alibi_slopes=slopes)
+
+
+def test_a_wide_tile_follows_a_maximum_too_large_to_add_its_slack_to(force):
+    """The scores are 2**27 + 16 and then 2**27 + 32. The first plus 8 rounds to the second."""
+    force(h100_plan(64, 1, 64, 2**17, 132, latent=512))
+    q, k = torch.zeros(1, 1, 64, 64).half(), torch.zeros(1, 128, 1, 64).half()
+    q[..., :2] = torch.tensor([8192, 1])
+    k[..., :2] = torch.tensor([16384, 16])
+    k[:, 64:, :, 1] = 32
+    v, qv = torch.ones(1, 128, 1, 512).half(), torch.zeros(1, 1, 64, 512).half()
+    out = flash_attn_with_kvcache(q, k, v, qv=qv, softmax_scale=math.log(2))
+    assert torch.equal(out, torch.ones_like(out))
 
 
 @pytest.mark.parametrize("layout", ["odd start", "odd stride", "one slot repeated"])

@@ -91,7 +91,7 @@ def attend_kernel(
     # The tiles. BLOCK_B covers the batch in the balanced schedule, and is 0 in the fixed one.
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr,
     BLOCK_B: tl.constexpr,
-    # Switches. `tiles.py` describes those that come from the tile.
+    # Switches. WIDE_STAGES is the stages of a wide tile, and None for any other.
     CAPPED: tl.constexpr, INTERLEAVED: tl.constexpr, STREAM_Q: tl.constexpr,
     DEPENDENT: tl.constexpr, MASK_BY_QUERY: tl.constexpr, TMA: tl.constexpr,
     WIDE_STAGES: tl.constexpr,

@@ -76,7 +76,7 @@ def attend(
         heads, heads // k.shape[2], plan.pack, dim, v_dim,
         tile.m, tile.n, block_width(dim, k.itemsize), plan.block_v, block_b,
         scoring.softcap > 0, plan.interleaved, tile.stream_q, dependent, mask_by_query,
-        tile.tma and align > 1 and _suits_tma(k) and _suits_tma(v),
+        tile.tma and _suits_tma(k, align) and _suits_tma(v, align),
         tile.stages if tile.wide else None,
     )  # fmt: skip
     launch(
@@ -172,9 +172,9 @@ def _run_length(page_size: int, block_n: int, scoring: Scoring) -> int:
     return run if block_n <= _MOST_RUNS * run else 1
 
 
-def _suits_tma(cache: Tensor) -> bool:
-    """TMA needs a start on 16 bytes, and slots that do not overlap."""
-    return cache.data_ptr() % 16 == 0 and cache.stride(1) >= cache.shape[3]
+def _suits_tma(cache: Tensor, align: int) -> bool:
+    """TMA needs strides and a start on 16 bytes, and slots that do not overlap."""
+    return align > 1 and cache.data_ptr() % 16 == 0 and cache.stride(1) >= cache.shape[3]
 
 
 def _strides_in_words(cache: Tensor) -> list[int]:

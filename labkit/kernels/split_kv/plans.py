@@ -24,6 +24,8 @@ _RAGGED_PREMIUM = 1.05  # what even rows may pay, so that uneven ones are shared
 _MOST_INTERLEAVED_BYTES = 2**28  # on a larger cache, a contiguous span for each worker is faster
 _MOST_INTERLEAVED_CHANNELS = 128  # of all KV heads; so narrow a cache is interleaved at any size
 _LONG_SPAN_BYTES = 10**6  # beside reading these, starting a program costs little
+_LEAST_BUSY_SHARE = 0.6  # of the SMs, to fill DRAM
+_MOST_SMALL_PROGRAMS = 8  # of the smallest tile, that fit on an SM
 _LEAST_TMA_BLOCKS = 48  # of a span, to repay the making of the descriptors
 _MOST_BALANCED_ROWS = 1024  # each program reads every row's length
 _MOST_BALANCED_FLOATS = 2**24  # of workspace, where each row has a slot even if it is not split
@@ -69,9 +71,12 @@ def plan_for(shape: Shape, machine: Machine, splits: int, packed: bool | None) -
 
     best = min(_candidates(priced, machine, splits, pack), key=price)
     plan = _plan(shape, machine, pack, best.tile.m, best.workers, best.balanced)
-    if splits or not machine.hopper or shape.ragged or shape.paged or shape.latent:
+    if splits or not _has_even_spans(shape, machine):
         return plan
-    return _for_even_rows(shape, machine, plan)
+    programs = plan.tiles_per_row * plan.workers * (1 if plan.balanced else shape.batch)
+    span_keys = shape.keys * shape.batch * plan.tiles_per_row / programs
+    plan = _with_tma(shape, plan, span_keys)
+    return _uncrowded(shape, plan, span_keys, programs / machine.sms)
 
 
 def estimate_us(shape: Shape, machine: Machine, plan: Plan) -> float:
@@ -132,7 +137,8 @@ def _candidates(shape: Shape, machine: Machine, splits: int, pack: int) -> Itera
         counts = [1, 2, 3, machine.sms // (tiles_per_row * shape.batch)]
         if two_fit(shape, tile):
             counts.append(2 * machine.sms // (tiles_per_row * shape.batch))
-        if m == 16 and tiles_per_row * shape.batch > machine.sms and not shape.ragged:
+        is_crowded = m == 16 and tiles_per_row * shape.batch > machine.sms
+        if is_crowded and _has_even_spans(shape, machine):
             counts = [1]  # every SM has work already
         usable = sorted({max(1, min(count, blocks, _MOST_SPLITS)) for count in counts})
         for count in [splits] if splits else usable:
@@ -144,31 +150,38 @@ def _candidates(shape: Shape, machine: Machine, splits: int, pack: int) -> Itera
                 yield _plan(shape, machine, pack, m, workers, balanced=True)
 
 
-def _for_even_rows(shape: Shape, machine: Machine, plan: Plan) -> Plan:
-    """Fit a plan to rows whose length is known. A long row among short ones would pay for this."""
-    tile = plan.tile
-    programs = plan.tiles_per_row * plan.workers * (1 if plan.balanced else shape.batch)
-    span_keys = shape.keys * shape.batch * plan.tiles_per_row / programs
-    if tile.m == 64 and shape.block_v == 64 and shape.itemsize == 2:
-        is_long = span_keys >= _LEAST_TMA_BLOCKS * tile.n
-        return plan._replace(tile=tile._replace(tma=is_long))
-    waves = programs / machine.sms
-    if tile.m > 16 or plan.balanced or waves <= 1 or shape.block_v < 64:
-        return plan
+def _has_even_spans(shape: Shape, machine: Machine) -> bool:
+    """Whether the next two rules apply. A long row among short ones would pay for them."""
+    return machine.hopper and not (shape.ragged or shape.paged or shape.latent)
 
-    # Programs outnumber the SMs, and DRAM slows down if all of them keep whole blocks in flight.
-    # So they either take turns, or have smaller tiles.
+
+def _with_tma(shape: Shape, plan: Plan, span_keys: float) -> Plan:
+    """A tile of 64 by 64 is bound by its instructions, of which TMA saves the loads'."""
+    tile = plan.tile
+    is_bound = tile.m == 64 and shape.block_v == 64 and shape.itemsize == 2
+    is_long = span_keys >= _LEAST_TMA_BLOCKS * tile.n
+    return plan._replace(tile=tile._replace(tma=is_bound and is_long))
+
+
+def _uncrowded(shape: Shape, plan: Plan, span_keys: float, waves: float) -> Plan:
+    """Where programs outnumber the SMs, have them take turns or give them smaller tiles.
+
+    DRAM slows down if all of them keep whole blocks in flight. `waves` is the programs for each SM.
+    """
+    tile = plan.tile
+    if waves <= 1 or plan.balanced or tile.m > 16 or shape.block_v < 64:  # the rest were not swept
+        return plan
     if plan.workers > 1:
         return plan._replace(tile=tiles.halved(tile), per_sm=0)
     is_long = span_keys * shape.slot_channels * shape.itemsize >= _LONG_SPAN_BYTES
-    last_wave_fills_dram = not 0 < waves % 1 < 0.6
-    if is_long and last_wave_fills_dram:
+    if is_long and not 0 < waves % 1 < _LEAST_BUSY_SHARE:
         return plan._replace(per_sm=1)
-    if waves > 8 or shape.itemsize == 1:
+    if waves > _MOST_SMALL_PROGRAMS or shape.itemsize == 1:  # fp8 needs its warps for widening
         return plan._replace(per_sm=2)
-    if waves > 2:
+    if waves > 2:  # a quarter of the widest heads' block would be too small for tensor cores
         smaller = tiles.halved if shape.block_v > 128 else tiles.quartered
         return plan._replace(tile=smaller(tile))
+    # Some programs have an SM to themselves. Only narrow heads are fast enough there when halved.
     return plan._replace(tile=tiles.halved(tile)) if shape.block_v == 64 else plan
 
 

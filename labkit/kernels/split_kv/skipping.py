@@ -9,12 +9,13 @@ import triton.language as tl
 
 from ..interpreter import COMPILED
 
-_FLOATS = tl.constexpr(128)
+_FLOATS = tl.constexpr(128)  # of a thread: 64 x 512 over 8 warps
 
 
 @triton.jit
 def decayed(acc, decay):
     """Return `acc * decay[:, None]`, for factors up to 1. A thread with only ones skips it."""
+    tl.static_assert(acc.numel == 64 * 512)
     if COMPILED:
         operands = [acc, decay[:, None]]
         acc = tl.inline_asm_elementwise(

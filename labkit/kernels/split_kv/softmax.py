@@ -40,7 +40,7 @@ def rescaled(row_max, scores, SLACK: tl.constexpr = 0):
     """
     new_max = tl.maximum(row_max, tl.max(scores, 1))
     if SLACK:
-        new_max = tl.where(new_max > row_max + SLACK, new_max, row_max)
+        new_max = tl.where(new_max - row_max > SLACK, new_max, row_max)
     shift = tl.where(new_max == -INF, 0.0, new_max)  # -inf minus itself would be NaN
     weights = tl.exp2(scores - shift[:, None])
     decay = tl.exp2(row_max - shift)
