@@ -3,12 +3,14 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 from support import ROOT
 
 from labkit.attention import TUNED
 from labkit.results import read_run
 from labkit_studies.split_kv import figures
+from labkit_studies.split_kv.shapes import draw_shapes
 from labkit_studies.split_kv.words import older_rule_note
 
 FOLDER = ROOT / "figures" / "h100" / "split_kv"
@@ -34,10 +36,9 @@ def geomean(ratios):
 
 
 def test_the_peers_latencies_are_the_medians_of_their_stored_samples(run):
-    assert run.record["finished"]
     assert set(run.results["status"]) == {"ok", "unsupported"}
     entries = [e for e in run.samples() if (e["suite"], e["metric"]) == ("peers", "latency")]
-    assert len(entries) == 12 * 5
+    assert len(entries) == 12 * 7
     for entry in entries:
         stored = values(run, "peers", "latency", entry["variant"])[tuple(entry[k] for k in SHAPE)]
         assert np.median(entry["samples"]) == pytest.approx(stored, rel=1e-6)
@@ -56,29 +57,34 @@ def layouts(found):
 def test_the_held_out_efficiencies_leave_out_tuned_layouts(run, name):
     other = values(run, "held_out", "efficiency", name).clip(upper=1)
     held_out = other[~layouts(other).isin(TUNED)]
-    assert layouts(held_out).nunique() == 7
+    assert layouts(held_out).nunique() == int(NUMBERS["held_out_layouts"])
     assert NUMBERS[f"held_out_{name}_percent"] == f"{100 * held_out.mean():.1f}"
 
 
-def test_what_is_cited_says_that_the_run_has_an_older_rule(run):
-    for name in ("findings.md", "heuristics.caption.txt"):
-        assert "another count at 23 of 128 swept points" in (FOLDER / name).read_text()
-    assert "at 21 of 64 swept" in (FOLDER / "held_out.md").read_text()
-    assert older_rule_note(run, suite="splits", query_len=4) == ""  # its counts are today's
-
-
-def test_no_older_rule_is_claimed_on_an_unknown_gpu(run, monkeypatch):
-    monkeypatch.setitem(run.record, "device", "A card of tomorrow")
+def test_the_run_has_todays_form_of_flash_attention_3s_rule(run):
     assert older_rule_note(run) == ""
 
 
+def test_what_is_cited_says_which_suites_lack_points(run):
+    lacking = [name for name, suite in run.record["suites"].items() if not suite["complete"]]
+    assert f"points are missing in {', '.join(lacking)}." in (FOLDER / "findings.md").read_text()
+    assert not {"unseen", "peers", "fp8", "latent", "grid", "host"}.intersection(lacking)
+
+
 @pytest.mark.parametrize("suite", ["grid", "peers"])
-def test_no_speed_up_over_a_rival_passes_for_held_out(run, suite):
+def test_no_speed_up_on_tuned_shapes_passes_for_held_out(run, suite):
     assert layouts(values(run, suite, "speedup")).isin(TUNED).all()
     assert "labkit was tuned on" in (FOLDER / f"{suite}.md").read_text()
-    findings = (FOLDER / "findings.md").read_text()
-    assert "no speed-up over them is held out" in findings
-    assert findings.index("not tuned on") < findings.index("as fast as the best peer")
+
+
+def test_the_headline_is_over_the_fastest_of_four_rivals_on_the_shapes_of_its_seed(run):
+    rivals = ["sdpa_flash", "sdpa_cudnn", "fa3", "flashinfer"]
+    times = pd.DataFrame({x: values(run, "unseen", "latency", x) for x in ["labkit", *rivals]})
+    drawn = draw_shapes(run.record["parameters"]["unseen_seed"], 12, 1024)
+    assert sorted(times.dropna().index) == sorted(tuple(shape.values()) for shape in drawn)
+    speedups = times[rivals].min(axis="columns") / times["labkit"]
+    assert NUMBERS["unseen_speedup"] == f"{geomean(speedups):.2f}"
+    assert {"fa3-fwd", "flashinfer-python"} <= run.record["versions"].keys()
 
 
 def test_the_heat_maps_show_no_lead_that_is_only_the_cost_of_a_mask(run):

@@ -14,6 +14,7 @@ from labkit_studies.split_kv import figures
 from labkit_studies.split_kv.findings import findings
 from labkit_studies.split_kv.macros import headline_numbers
 from labkit_studies.split_kv.tables import tables
+from labkit_studies.split_kv.words import older_rule_note
 
 DRAW = ("peers", "splits", "heuristics", "speedup", "bandwidth", "ragged", "paged")
 STYLE = "rename: {labkit: Ours}\ndrop: [copy, fa3_heuristic, sdpa_cudnn, pages_256]\n"
@@ -21,11 +22,13 @@ STYLE = "rename: {labkit: Ours}\ndrop: [copy, fa3_heuristic, sdpa_cudnn, pages_2
 
 @pytest.fixture(scope="module")
 def run():
-    """Part of the recorded run, with two copies of labkit. `nomask` is wrong at 4 query tokens."""
+    """Rows of every suite, with two copies of labkit. `nomask` is wrong at 4 query tokens.
+
+    They were measured on an H100, when FlashAttention-3's rule had an older form.
+    """
     run = read_run(ROOT / "figures" / "h100" / "split_kv")
-    rows = run.results
-    is_small = rows["context"].isin([3000, 4096]) & (rows["batch_size"].isin([1, 16]))
-    rows = rows[is_small & ~rows["query_len"].isin([8, 16])]
+    rows = pd.read_csv(ROOT / "tests" / "studies" / "split_kv_rows.csv.gz")
+    rows = rows.astype(run.results.dtypes.to_dict())
     ours = rows[rows["variant"].isin(["labkit", "even", "pages_16"])]
     ours = ours[~ours["metric"].isin(["bytes", "splits"])]
     case = ("+" + ours["variant"].astype(str)).replace("+labkit", "")
@@ -94,3 +97,11 @@ def test_measured_points_are_filled_and_an_even_batch_has_its_kernels_colour(in_
 
 def test_the_findings_write_small_numbers_out(in_style):
     assert not re.search(r"\de-\d", " ".join(in_style[2]))
+
+
+def test_a_run_with_an_older_rule_says_so_if_its_gpu_is_known(run):
+    assert "today's gives another count at" in older_rule_note(run)
+    assert older_rule_note(run) in " ".join(findings(run))
+    assert older_rule_note(run, suite="splits", query_len=4) == ""  # its counts are today's
+    unknown = replace(run, record=run.record | {"device": "A card of tomorrow"})
+    assert older_rule_note(unknown) == ""

@@ -47,11 +47,13 @@ HEADLINES = {
         CPU.
     """,
     "split_kv": """
-        On {held_out_layouts} head layouts that it was not tuned on, `flash_attn_with_kvcache`
-        reaches {held_out_labkit_percent}% of the best split count's speed. Rival kernels were
-        timed only on layouts that it was tuned on. There, with one query token, it is
-        {grid_speedup}× as fast as torch's best kernel over a grid of contexts and batches, and
-        {speedup}× over twelve chosen shapes.
+        On twelve shapes drawn after tuning, `flash_attn_with_kvcache` is {unseen_speedup}× as fast
+        as the best of cuDNN, SDPA flash, FlashAttention-3 and FlashInfer at each, and
+        {least_unseen_speedup}× at worst. On shapes that it was tuned on, it is
+        {fp8_speedup_over_fa3}× as fast as FlashAttention-3 with an fp8 cache, and
+        {latent_16_heads_speedup_over_fa3}× with a latent cache and 16 heads. With 128 heads and a
+        large batch, it is only {least_latent_128_heads_speedup_over_fa3}× as fast.
+        FlashAttention-3 is a third party's build.
     """,
     "attention_backends": """
         Use cuDNN for prefill and labkit for decode. In a whole Llama-3.2-1B, whose head layout

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from statistics import geometric_mean
 
-import numpy as np
 import pandas as pd
 
 from labkit.attention import TUNED
@@ -53,31 +52,46 @@ def split_efficiencies() -> str:
 
 def split_shapes() -> str:
     run = read_run(RECORDED / "split_kv")
-    kernels = ["labkit", "sdpa_flash", "sdpa_cudnn"]
+    kernels = ["labkit", "sdpa_flash", "sdpa_cudnn", "fa3", "flashinfer"]
     times = {name: run.values("latency", SHAPE, suite="peers", variant=name) for name in kernels}
     rows = []
     for point, time_us in pd.DataFrame(times).iterrows():
         heads, kv_heads, head_dim, context, batch_size = point
-        speedup = min(time_us["sdpa_flash"], time_us["sdpa_cudnn"]) / time_us["labkit"]
+        speedup = time_us.drop("labkit").min() / time_us["labkit"]
         shape = f"{heads}/{kv_heads} × {head_dim}", f"{context} × {batch_size}"
         rows.append([*shape, *(f"{time:.1f}" for time in time_us), f"{speedup:.2f}"])
-    header = ["Head layout", "Context × batch", "labkit (µs)", "SDPA flash (µs)"]
-    return markdown_table([*header, "SDPA cuDNN (µs)", "Speed-up"], rows, text_columns=2)
+    header = ["Head layout", "Context × batch", "labkit", "SDPA flash", "SDPA cuDNN"]
+    header += ["FlashAttention-3", "FlashInfer", "Speed-up"]
+    return markdown_table(header, rows, text_columns=2)
 
 
-def split_ratios(query_tokens: str) -> str:
-    """labkit's speed-ups with `one` query token, or with `several`."""
+def split_ratios(which: str) -> str:
+    """labkit's speed-ups in the `races`, or on the grid with `one` query token or `several`."""
     run = read_run(RECORDED / "split_kv")
 
     def on_shapes(metric: str, variant: str) -> pd.Series:
         return run.values(metric, SHAPE, suite="peers", variant=variant)
 
     def on_grid(metric: str) -> pd.Series:
-        lengths = [1] if query_tokens == "one" else [4, 8, 16]
+        lengths = [1] if which == "one" else [4, 8, 16]
         point = [*SHAPE, "query_len"]
         return run.values(metric, point, suite="grid", variant="labkit", query_len=lengths)
 
-    if query_tokens == "one":
+    def in_race(metric: str, suite: str, **equal: int) -> pd.Series:
+        return run.values(metric, SHAPE, suite=suite, variant="labkit", **equal)
+
+    if which == "races":
+        first_column = "labkit's speed-up"
+        ratios = {
+            "Drawn shapes, over the best peer": in_race("speedup", "unseen"),
+            "The same, after an ordinary kernel": in_race("speedup_spaced", "unseen"),
+            "fp8, over the best peer": in_race("speedup", "fp8"),
+            "fp8, over FlashAttention-3": in_race("speedup_over_fa3", "fp8"),
+        }
+        for heads in (16, 128):
+            over_fa3 = in_race("speedup_over_fa3", "latent", heads=heads)
+            ratios[f"Latent with {heads} heads, over FlashAttention-3"] = over_fa3
+    elif which == "one":
         first_column = "labkit over the best peer"
         ratios = {
             "On the grid": on_grid("speedup"),
@@ -92,18 +106,17 @@ def split_ratios(query_tokens: str) -> str:
         }
     else:
         first_column = "labkit, on the grid with 4 to 16 query tokens, over"
-        flash_unmasked = on_grid("speedup_over_flash_unmasked")
-        cudnn_unmasked = on_grid("speedup_over_cudnn_unmasked")
         ratios = {
-            "The faster SDPA, without its mask": np.minimum(flash_unmasked, cudnn_unmasked),
-            "SDPA flash, without its mask": flash_unmasked,
-            "SDPA cuDNN, without its mask": cudnn_unmasked,
-            "The best peer, with its mask": on_grid("speedup"),
+            "The best peer": on_grid("speedup"),
+            "FlashAttention-3": on_grid("speedup_over_fa3"),
+            "FlashInfer": on_grid("speedup_over_flashinfer"),
+            "SDPA flash, without its mask": on_grid("speedup_over_flash_unmasked"),
+            "SDPA cuDNN, without its mask": on_grid("speedup_over_cudnn_unmasked"),
             "SDPA cuDNN, with its mask": on_grid("speedup_over_sdpa_cudnn"),
             "SDPA flash, with its mask": on_grid("speedup_over_sdpa_flash"),
         }
     rows = [
-        (name, f"{geometric_mean(ratio):.2f}×", f"{ratio.min():.2f}×")
+        (name, f"{geometric_mean(ratio):.2f}×", f"{significant(ratio.min())}×")
         for name, ratio in ratios.items()
     ]
     return markdown_table([first_column, "Geometric mean", "Least"], rows, text_columns=1)
