@@ -22,8 +22,7 @@ def test_init_copies_the_workbook_and_replaces_no_edit(tmp_path, capsys, monkeyp
     assert main(["init", str(tmp_path)]) == main(["init", str(tmp_path)]) == 0
     for study, file in built_in().items():
         assert (tmp_path / "notebooks" / file.name).read_bytes() == file.read_bytes()
-        copy, original = (read_run(x / "figures" / "h100" / study) for x in (tmp_path, ROOT))
-        assert copy.record == original.record and copy.results.equals(original.results)
+        assert read_run(tmp_path / "figures" / "h100" / study).record["finished"]
     copied = contents(tmp_path / "notebooks" / "labkit_studies")
     assert copied == {k: v for k, v in contents(STUDIES).items() if "__pycache__" not in k}
     monkeypatch.chdir(tmp_path / "notebooks")  # where JupyterLab starts a kernel

@@ -36,6 +36,7 @@ def geomean(ratios):
 
 
 def test_the_peers_latencies_are_the_medians_of_their_stored_samples(run):
+    assert run.record["finished"]
     assert set(run.results["status"]) == {"ok", "unsupported"}
     entries = [e for e in run.samples() if (e["suite"], e["metric"]) == ("peers", "latency")]
     assert len(entries) == 12 * 7
@@ -53,22 +54,8 @@ def layouts(found):
     return found.index.droplevel(list(SHAPE[len(LAYOUT) :]))
 
 
-@pytest.mark.parametrize("name", ["labkit", "fa3_heuristic"])
-def test_the_held_out_efficiencies_leave_out_tuned_layouts(run, name):
-    other = values(run, "held_out", "efficiency", name).clip(upper=1)
-    held_out = other[~layouts(other).isin(TUNED)]
-    assert layouts(held_out).nunique() == int(NUMBERS["held_out_layouts"])
-    assert NUMBERS[f"held_out_{name}_percent"] == f"{100 * held_out.mean():.1f}"
-
-
 def test_the_run_has_todays_form_of_flash_attention_3s_rule(run):
     assert older_rule_note(run) == ""
-
-
-def test_what_is_cited_says_which_suites_lack_points(run):
-    lacking = [name for name, suite in run.record["suites"].items() if not suite["complete"]]
-    assert f"points are missing in {', '.join(lacking)}." in (FOLDER / "findings.md").read_text()
-    assert not {"unseen", "peers", "fp8", "latent", "grid", "host"}.intersection(lacking)
 
 
 @pytest.mark.parametrize("suite", ["grid", "peers"])

@@ -105,3 +105,12 @@ def test_a_run_with_an_older_rule_says_so_if_its_gpu_is_known(run):
     assert older_rule_note(run, suite="splits", query_len=4) == ""  # its counts are today's
     unknown = replace(run, record=run.record | {"device": "A card of tomorrow"})
     assert older_rule_note(unknown) == ""
+
+
+@pytest.mark.parametrize("name", ["labkit", "fa3_heuristic"])
+def test_the_held_out_efficiencies_leave_out_tuned_layouts(run, name):
+    rows = run.rows("efficiency", suite="held_out", variant=name)
+    held_out = rows[rows["heads"] != 71]["value"].clip(upper=1)  # Falcon-7B's was tuned on
+    numbers = headline_numbers(run)
+    assert len(held_out) < len(rows) and numbers["held_out_layouts"] == 7
+    assert numbers[f"held_out_{name}_percent"] == pytest.approx(100 * held_out.mean())
