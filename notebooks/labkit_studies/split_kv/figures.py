@@ -94,7 +94,7 @@ def races(run: Run) -> Figures:
     most = _MOST_SHAPES // len(suites)
     shapes = [_shapes_of(latencies[latencies["suite"] == suite], most) for suite in suites]
     lines = [max(len(each), 2) for each in shapes]
-    height = 0.9 + 0.3 * len(suites) + 0.19 * sum(lines)
+    height = 0.9 + 0.3 * len(suites) + 0.17 * sum(lines)
     layout: dict[str, Any] = {"sharex": "col", "sharey": "row", "height_ratios": lines}
     with new_figure(PAGE_IN, height, len(suites), 2, squeeze=False, **layout) as (figure, axes):
         styles = _styles(figure, run, timed)
