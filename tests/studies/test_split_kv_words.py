@@ -100,11 +100,23 @@ def test_the_findings_write_small_numbers_out(in_style):
 
 
 def test_a_run_with_an_older_rule_says_so_if_its_gpu_is_known(run):
-    assert "today's gives another count at" in older_rule_note(run)
-    assert older_rule_note(run) in " ".join(findings(run))
+    note = older_rule_note(run)
+    assert "today's gives another count at" in note
+    assert note in " ".join(findings(run))
+    ((_, _, figure_caption),) = figures.heuristics(run)
+    assert note in figure_caption
+    table_captions = {name: caption for name, _, caption in tables(run)}
+    assert older_rule_note(run, suite="held_out") in table_captions["held_out"]
+    assert "another count at" in table_captions["held_out"]
     assert older_rule_note(run, suite="splits", query_len=4) == ""  # its counts are today's
     unknown = replace(run, record=run.record | {"device": "A card of tomorrow"})
     assert older_rule_note(unknown) == ""
+
+
+def test_without_drawn_shapes_no_speed_up_over_a_rival_passes_for_held_out(run):
+    text = " ".join(findings(run))
+    assert "no speed-up over them is held out" in text
+    assert text.index("not tuned on") < text.index("as fast as the best peer")
 
 
 @pytest.mark.parametrize("name", ["labkit", "fa3_heuristic"])
