@@ -12,7 +12,7 @@ import triton
 from torch import Tensor
 from triton.runtime import driver
 
-from .shortcuts import note_launch
+from .shortcuts import Start, note_launch
 
 _SMALL_SHARED = 48 * 1024  # Triton allows a kernel more than its own size only above this
 watchers: list[Callable[[Any, Sequence[Any]], None]] = []  # told of each kernel and its arguments
@@ -54,7 +54,7 @@ def launch(
         if key not in _loaded:
             compiled = kernel.warmup(*tensors, *others, grid=grid, **options)
             _loaded[key] = _load(compiled, device, per_sm)
-        start = functools.partial(_start, kernel, _loaded[key], grid, others)
+        start = _starter(kernel, _loaded[key], grid, others)
     else:
         start = functools.partial(_interpret, kernel, options, grid, others)
     note_launch(start, tensors)
@@ -71,7 +71,7 @@ def fix_cache_keys(*kernels: Any) -> None:
 
 
 def _load(compiled: Any, device: torch.device, per_sm: int) -> _Loaded:
-    run = compiled.run  # the first use of this loads the kernel, and so sets `function`
+    run = compiled.run.__call__  # the first use of `run` loads the kernel, and so sets `function`
     if compiled.metadata.global_scratch_size:
         run = functools.partial(_with_scratch, run, device)
     current_stream = functools.partial(driver.active.get_current_stream, device.index)
@@ -89,14 +89,17 @@ def _with_scratch(run: Callable[..., None], device: torch.device, *arguments: An
     context.run(run, *arguments)
 
 
-def _start(
-    kernel: Any, loaded: _Loaded,
-    grid: Sequence[int], others: Sequence[Any], tensors: Sequence[Tensor | None],
-) -> None:  # fmt: skip
-    for watcher in watchers:
-        watcher(kernel, (*tensors, *others))
+def _starter(kernel: Any, loaded: _Loaded, grid: Sequence[int], others: Sequence[Any]) -> Start:
     compiled, run, current_stream, resources = loaded
-    run(*grid, current_stream(), compiled.function, resources, None, None, None, *tensors, *others)
+    x, y, z = grid
+    fixed = (compiled.function, resources, None, None, None)  # Triton's hooks are left out
+
+    def start(tensors: Sequence[Tensor | None]) -> None:
+        for watcher in watchers:
+            watcher(kernel, (*tensors, *others))
+        run(x, y, z, current_stream(), *fixed, *tensors, *others)
+
+    return start
 
 
 def _interpret(

@@ -30,24 +30,22 @@ _NONE = 0  # the place of None, which a launch gets for a tensor that is absent
 class _Shortcut(NamedTuple):
     """A tensor is named by its place in a list: None, the arguments, and then what is allocated."""
 
-    device: torch.device
-    allocations: list[tuple[Sequence[int], Sequence[int], torch.dtype]]  # with shape and strides
+    gpu: int | None  # its index, or None on a CPU
+    allocations: list[Callable[[], Tensor]]
     launches: list[tuple[Start, Callable[[list[Any]], Any]]]  # with what picks their tensors
     result: int | list[int]  # one tensor, or a tuple of them
 
     def follow(self, arguments: Sequence[Any]) -> Any:
-        index = self.device.index  # which a CPU lacks
-        if index is not None and index != torch.cuda.current_device():
-            with torch.cuda.device(index):
+        gpu, allocations, launches, result = self
+        if gpu is not None and gpu != torch.cuda.current_device():  # cheaper than any context
+            with torch.cuda.device(gpu):
                 return self.follow(arguments)
-        found = [None, *arguments]
-        for shape, strides, dtype in self.allocations:  # `torch.empty` takes twice as long
-            found.append(torch.empty_strided(shape, strides, dtype=dtype, device=self.device))
-        for start, pick in self.launches:
+        found = [None, *arguments, *map(operator.call, allocations)]
+        for start, pick in launches:
             start(pick(found))
-        if isinstance(self.result, int):
-            return found[self.result]
-        return tuple(found[place] for place in self.result)
+        if isinstance(result, int):
+            return found[result]
+        return tuple(found[place] for place in result)
 
 
 class _Recording:
@@ -77,8 +75,8 @@ class _Recording:
             return operator.itemgetter(*places_of(tensors))
 
         return _Shortcut(
-            device=self.allocated[0].device,
-            allocations=[(tuple(x.shape), x.stride(), x.dtype) for x in self.allocated],
+            gpu=self.allocated[0].device.index,
+            allocations=[_allocation(x) for x in self.allocated],
             launches=[(start, picker_of(tensors)) for start, tensors in self.launches],
             result=places_of(result) if isinstance(result, tuple) else places[id(result)],
         )
@@ -93,7 +91,8 @@ def with_shortcuts(function: Callable[P, Result]) -> Callable[P, Result]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> Result:
-        if torch.compiler.is_compiling():
+        # A dispatch mode, such as a counter of memory, would not see a shortcut's allocations.
+        if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
             return function(*args, **kwargs)
         arguments = (*args, *kwargs.values())
         try:
@@ -119,6 +118,12 @@ def with_shortcuts(function: Callable[P, Result]) -> Callable[P, Result]:
         return result
 
     return call
+
+
+def _allocation(like: Tensor) -> Callable[[], Tensor]:
+    """Allocate on the current device as Inductor's code does, in half of `torch.empty`'s time."""
+    allocate = getattr(torch._C._dynamo.guards, f"_empty_strided_{like.device.type}")
+    return functools.partial(allocate, tuple(like.shape), like.stride(), like.dtype)
 
 
 def _signature(x: Any) -> tuple[Any, ...]:
