@@ -45,7 +45,7 @@ def test_tma_reads_no_dead_slot(force, latent, workers, balanced):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_a_wide_tile_follows_scores_that_keep_rising(force, dtype):
-    """Some heads pass the slack of their maximum in every block, some at times, and some never."""
+    """Some heads outgrow their lagging maximum in every block, some at times, and some never."""
     force(h100_plan(64, 1, 64, 2**17, 132, latent=512))
     inputs, given = in_form("latent", 1, 1, 64, 600)
     slopes = torch.logspace(-3, 0, 64)[torch.randperm(64)]

@@ -61,6 +61,7 @@ call(1, 1, 72, 4096, everything=True)
 call(32, 16, 128, 2**16, page=16)
 call(32, 16, 256, 2**16, page=5, everything=True)
 call(1, 16, 128, 2**14)
+call(1, 1, 72, 4096, everything=True, cache_seqlens=100)  # with no index to read, it waits late
 call(32, 8, 64, 2**12, page=16, everything=True, form="latent")
 if capability == 90:
     call(32, 8, 64, 2**12, everything=True, form="latent")

@@ -28,6 +28,7 @@ def llama(batch, keys, queries=1):
         (llama(4, 4096), 4, False),
         (llama(16, 1024), 1, False),
         (llama(1, 64), 1, False),
+        (llama(1, 36 * 64), 12, False),  # 16 would not shorten the longest span of 3 blocks
         (llama(16, 131072), 16, True),
         (llama(16, 131072)._replace(ragged=False), 1, False),
         (llama(64, 4096, 512), 1, False),

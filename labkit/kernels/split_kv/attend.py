@@ -22,10 +22,9 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from ..interpreter import COMPILED
+from .direct import load_flags, store_pairs, store_rows
 from .fp8 import descale_of, halved_in_float16, in_words, widened
-from .pages import locate, prefetch
-from .skipping import decayed
+from .pages import locate
 from .softmax import INF, LOG2_E, dot, normalised, rescaled, tanh, with_sink
 from .spans import (
     ENTRY_TAIL,
@@ -36,8 +35,10 @@ from .spans import (
     live_slots,
     visible_blocks,
 )
+from .voting import any_above, declare_ballot
+from .waiting import prefetch, prefetch_slots, wait_with_addresses
 
-_SLACK = tl.constexpr(8)  # of a wide tile's maximum; weights up to 2**8 still fit float16
+_MOST_WEIGHT = tl.constexpr(256.0)  # under a wide tile's lagging maximum; it still fits float16
 _SIZES = ["extra", "capacity", "cache_rows", "batch", "queries", "workers", "left", "right"]
 _STRIDES = ["q_row", "q_token", "q_head", "k_row", "k_head", "v_row", "v_head"]
 _STRIDES += ["qv_row", "qv_token", "qv_head"]
@@ -47,13 +48,12 @@ _SMALL_INPUTS += ["k_descale", "v_descale", "sinks"]
 
 
 @triton.jit
-def _load_flags(at):
-    """Load booleans in the scores' layout. `tl.load` would move the softmax to its own layout."""
-    if COMPILED:
-        byte = tl.inline_asm_elementwise("ld.global.u8 $0, [$1];", "=r,l", [at], tl.int32, True, 1)
-    else:
-        byte = tl.load(at)
-    return byte != 0
+def _without_holes(scores, row_mask, slots, token, mask_token, BY_QUERY: tl.constexpr):
+    """Hide what a row's mask hides, from the queries `token` [M] at `slots` [N]."""
+    mask_at = row_mask + slots[None, :]
+    if BY_QUERY:
+        mask_at += token.to(tl.int64)[:, None] * mask_token
+    return tl.where(load_flags(mask_at), scores, -INF)
 
 
 @triton.jit
@@ -90,15 +90,18 @@ def attend_kernel(
     DIM: tl.constexpr, V_DIM: tl.constexpr,
     # The tiles. BLOCK_B covers the batch in the balanced schedule, and is 0 in the fixed one.
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr,
-    BLOCK_B: tl.constexpr,
-    # Switches. WIDE_STAGES is the stages of a wide tile, and None for any other.
+    BLOCK_B: tl.constexpr, STAGES: tl.constexpr,
+    # Switches.
     CAPPED: tl.constexpr, INTERLEAVED: tl.constexpr, STREAM_Q: tl.constexpr,
-    DEPENDENT: tl.constexpr, MASK_BY_QUERY: tl.constexpr, TMA: tl.constexpr,
-    WIDE_STAGES: tl.constexpr,
+    DEPENDENT: tl.constexpr, MASK_BY_QUERY: tl.constexpr, TMA: tl.constexpr, WIDE: tl.constexpr,
 ):  # fmt: skip
     HEAD_GROUPS: tl.constexpr = HEADS // PACK
     FP8: tl.constexpr = k.dtype.element_ty == tl.float8e4nv
-    WIDE: tl.constexpr = WIDE_STAGES is not None
+    # Without indices on the device, the first reads are those of the loop.
+    HAS_INDICES: tl.constexpr = lengths is not None or rows is not None or leftpad is not None
+    WAITS_LATE: tl.constexpr = STREAM_Q and not HAS_INDICES and table is None and mask is None
+    if WIDE:
+        declare_ballot()
     head_group = tl.program_id(0) % HEAD_GROUPS
     worker = tl.program_id(1)
     m0 = tl.program_id(0) // HEAD_GROUPS * BLOCK_M
@@ -124,7 +127,7 @@ def attend_kernel(
     k += kv_head * k_head * ALIGN
     v += kv_head * v_head * ALIGN
 
-    if DEPENDENT:  # until the kernel ahead has finished, nothing happens but a hint for the indices
+    if DEPENDENT and not WAITS_LATE:
         prefetch(lengths, tl.program_id(2))
         prefetch(rows, tl.program_id(2))
         if table is not None and not BLOCK_B:
@@ -193,6 +196,16 @@ def attend_kernel(
         seen_to = tl.minimum(position + right + 1, high)
         seen_by_all_from = position0 + last_token - left
         seen_by_all_to = tl.minimum(position0 + first_token + right + 1, high)
+        if DEPENDENT and WAITS_LATE:
+            first_k = k + (row * k_row * ALIGN + low.to(tl.int64) * K_TOKEN)
+            first_v = v + (row * v_row * ALIGN + low.to(tl.int64) * V_TOKEN)
+            if low < high:
+                slots = tl.minimum(n, high - low - 1)
+                prefetch_slots(first_k, slots, K_TOKEN, DIM, BLOCK_D)
+                prefetch_slots(first_v, slots, V_TOKEN, V_DIM, BLOCK_V)
+            wait_with_addresses(q_at, first_k, first_v)
+            if workspace is not None:
+                gdc_launch_dependents()
         if slopes is not None:
             slope = tl.load(slopes + b * slopes_row + head)[:, None] * LOG2_E
         if sinks is not None:
@@ -210,7 +223,7 @@ def attend_kernel(
             k_blocks = _blocks(k + row * k_row * ALIGN, high, K_TOKEN, DIM, BLOCK_N, BLOCK_D)
             v_blocks = _blocks(v + row * v_row * ALIGN, high, V_TOKEN, V_DIM, BLOCK_N, BLOCK_V)
         stride = BLOCK_N * workers if INTERLEAVED else BLOCK_N
-        for j0 in tl.range(low, high, stride, num_stages=WIDE_STAGES):
+        for j0 in tl.range(low, high, stride, num_stages=STAGES if WIDE else None):
             if table is None:
                 k_at = k + (row * k_row * ALIGN + tl.cast(j0, tl.int64) * K_TOKEN)
                 v_at = v + (row * v_row * ALIGN + tl.cast(j0, tl.int64) * V_TOKEN)
@@ -251,20 +264,22 @@ def attend_kernel(
                     scores -= slope * tl.abs(position - j0 - n).to(tl.float32)
                 if (j0 < seen_by_all_from) | (j0 + BLOCK_N > seen_by_all_to):
                     scores = tl.where((n >= seen_from - j0) & (n < seen_to - j0), scores, -INF)
-                if mask is not None:  # noqa: SIM102 - the first test is at compile time
-                    if has_holes:  # this load is not pipelined, so other rows are spared it
-                        mask_at = mask + b * mask_row + tl.minimum(j0 + n, high - 1)[None, :]
-                        if MASK_BY_QUERY:
-                            real_token = tl.minimum(token, queries - 1).to(tl.int64)
-                            mask_at += real_token[:, None] * mask_token
-                        scores = tl.where(_load_flags(mask_at), scores, -INF)
+                if mask is not None and has_holes:  # other rows are spared a load that must wait
+                    scores = _without_holes(
+                        scores, mask + b * mask_row, tl.minimum(j0 + n, high - 1),
+                        tl.minimum(token, queries - 1), mask_token, MASK_BY_QUERY,
+                    )  # fmt: skip
 
-                row_max, p, decay = rescaled(row_max, scores, _SLACK if WIDE else 0)
-                row_sum = row_sum * decay[:, None] + (p if LATE_SUM else tl.sum(p, 1)[:, None])
+                if WIDE:  # it keeps its maximum for as long as the weights stay small
+                    p = tl.exp2(scores - row_max[:, None])
+                if not WIDE or any_above(p, _MOST_WEIGHT):
+                    row_max, p, decay = rescaled(row_max, scores)
+                    row_sum *= decay[:, None]
+                    acc *= decay[:, None]
+                row_sum += p if LATE_SUM else tl.sum(p, 1)[:, None]
                 if FP8:
                     values, odd_values = widened(values)
                     odd_acc = dot(p.to(tl.float16), odd_values, odd_acc * decay[:, None])
-                acc = decayed(acc, decay) if WIDE else acc * decay[:, None]
                 acc = dot(p.to(values.dtype), values, acc)
 
         if table is not None:
@@ -280,12 +295,10 @@ def attend_kernel(
         outputs = tl.cast(queries, tl.int64) * HEADS
         if is_whole_row:
             result, log_sum = normalised(acc, row_max, row_sum)
-            out_at = out + (b * outputs + output)[:, None] * V_DIM + dv
-            tl.store(out_at, result, is_query[:, None] & is_v_channel)
+            store_rows(out + (b * outputs + output) * V_DIM, result, is_query, V_DIM)
             if lse is not None:
                 tl.store(lse + b * outputs + head.to(tl.int64) * queries + token, log_sum, is_query)
         elif workspace is not None:
-            entry = (workspace + (slot * outputs + output) * (BLOCK_V + ENTRY_TAIL))[:, None]
-            tl.store(entry + dv, acc, is_query[:, None])
-            tail_at = entry + BLOCK_V + tl.arange(0, 2)
-            tl.store(tail_at, tl.join(row_max, row_sum), is_query[:, None])
+            entry = workspace + (slot * outputs + output) * (BLOCK_V + ENTRY_TAIL)
+            store_rows(entry, acc, is_query, BLOCK_V)
+            store_pairs(entry + BLOCK_V, row_max, row_sum, is_query)

@@ -74,10 +74,9 @@ def attend(
     constants = (
         align, k_token, v_token, *paging, *_descale_strides(cache),
         heads, heads // k.shape[2], plan.pack, dim, v_dim,
-        tile.m, tile.n, block_width(dim, k.itemsize), plan.block_v, block_b,
+        tile.m, tile.n, block_width(dim, k.itemsize), plan.block_v, block_b, tile.stages,
         scoring.softcap > 0, plan.interleaved, tile.stream_q, dependent, mask_by_query,
-        tile.tma and _suits_tma(k, align) and _suits_tma(v, align),
-        tile.stages if tile.wide else None,
+        tile.tma and _suits_tma(k, align) and _suits_tma(v, align), tile.wide,
     )  # fmt: skip
     launch(
         attend_kernel,

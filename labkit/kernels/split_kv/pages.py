@@ -1,4 +1,4 @@
-"""Find a block of keys in a paged cache, and fetch indices early."""
+"""Find a block of keys in a paged cache."""
 
 import triton
 import triton.language as tl
@@ -46,17 +46,3 @@ def locate(
         v = v + tl.multiple_of(v_run, ALIGN) + (n % RUN).to(tl.int64) * V_TOKEN
         is_key = n < limit
     return k, v, is_key, missing
-
-
-@triton.jit
-def prefetch(indices, at):
-    """Ask L2 for the line. L2 is coherent, so a later write to it is still seen."""
-    if indices is not None:
-        tl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1]; mov.u32 $0, 0;",
-            "=r,l",
-            [(indices + at).to(tl.int64)],
-            dtype=tl.int32,
-            is_pure=False,
-            pack=1,
-        )

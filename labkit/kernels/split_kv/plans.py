@@ -73,7 +73,7 @@ def plan_for(shape: Shape, machine: Machine, splits: int, packed: bool | None) -
     plan = _plan(shape, machine, pack, best.tile.m, best.workers, best.balanced)
     if splits or not _has_even_spans(shape, machine):
         return plan
-    programs = plan.tiles_per_row * plan.workers * (1 if plan.balanced else shape.batch)
+    programs = _programs(shape, plan.tiles_per_row, plan.workers, plan.balanced)
     span_keys = shape.keys * shape.batch * plan.tiles_per_row / programs
     plan = _with_tma(shape, plan, span_keys)
     return _uncrowded(shape, plan, span_keys, programs / machine.sms)
@@ -92,7 +92,8 @@ def estimate_us(shape: Shape, machine: Machine, plan: Plan) -> float:
         if plan.workers % shape.batch:  # some workers straddle the end of a row
             rows_per_program += 1
             spans += min(plan.workers, shape.batch)
-    sharing = _programs_per_sm(shape, machine, plan.tiles_per_row, plan.workers, plan.balanced)
+    programs = _programs(shape, plan.tiles_per_row, plan.workers, plan.balanced)
+    sharing = ceil_div(programs, machine.sms)
 
     block_us = _block_us(shape, machine, tile) * (_PAGED_SLOWDOWN if shape.paged else 1)
     row_us = 1.45 + 0.007 * tile.m  # to load a row's length and queries, and store its result
@@ -140,7 +141,7 @@ def _candidates(shape: Shape, machine: Machine, splits: int, pack: int) -> Itera
         is_crowded = m == 16 and tiles_per_row * shape.batch > machine.sms
         if is_crowded and _has_even_spans(shape, machine):
             counts = [1]  # every SM has work already
-        usable = sorted({max(1, min(count, blocks, _MOST_SPLITS)) for count in counts})
+        usable = sorted({_fewest_splits(count, blocks) for count in counts})
         for count in [splits] if splits else usable:
             yield _plan(shape, machine, pack, m, count, balanced=False)
         is_bound_by_softmax = machine.hopper and m == 64 and shape.block_v <= 64
@@ -150,8 +151,14 @@ def _candidates(shape: Shape, machine: Machine, splits: int, pack: int) -> Itera
                 yield _plan(shape, machine, pack, m, workers, balanced=True)
 
 
+def _fewest_splits(most: int, blocks: int) -> int:
+    """The fewest splits whose longest span is as short as with `most`. Fewer merge faster."""
+    longest_span = ceil_div(blocks, max(1, min(most, _MOST_SPLITS)))
+    return ceil_div(blocks, longest_span)
+
+
 def _has_even_spans(shape: Shape, machine: Machine) -> bool:
-    """Whether the next two rules apply. A long row among short ones would pay for them."""
+    """Whether `_with_tma` and `_uncrowded` apply. One long row would pay for them."""
     return machine.hopper and not (shape.ragged or shape.paged or shape.latent)
 
 
@@ -203,7 +210,7 @@ def _plan(shape: Shape, machine: Machine, pack: int, m: int, workers: int, balan
     is_plain = shape.itemsize == 2 and not shape.latent  # the others prepare their queries once
     stream_q = machine.hopper and m < 64 and not balanced and is_plain
     # Launched early, programs would pile onto whichever SMs the kernel ahead leaves first.
-    programs_per_sm = _programs_per_sm(shape, machine, tiles_per_row, workers, balanced)
+    programs_per_sm = ceil_div(_programs(shape, tiles_per_row, workers, balanced), machine.sms)
     return Plan(
         pack=pack,
         tile=tile_for(shape, machine, pack, m)._replace(stream_q=stream_q),
@@ -221,11 +228,8 @@ def _tiles_per_row(shape: Shape, pack: int, m: int) -> int:
     return shape.heads // pack * ceil_div(pack * shape.queries, m)
 
 
-def _programs_per_sm(
-    shape: Shape, machine: Machine, tiles_per_row: int, workers: int, balanced: bool
-) -> int:
-    all_workers = workers if balanced else workers * shape.batch
-    return ceil_div(tiles_per_row * all_workers, machine.sms)
+def _programs(shape: Shape, tiles_per_row: int, workers: int, balanced: bool) -> int:
+    return tiles_per_row * workers * (1 if balanced else shape.batch)
 
 
 def _merge(shape: Shape, spans: int) -> Merge:

@@ -33,14 +33,9 @@ def tanh(x):
 
 
 @triton.jit
-def rescaled(row_max, scores, SLACK: tl.constexpr = 0):
-    """Return each row's new maximum, its scores' weights, and the factor for the earlier sums.
-
-    A maximum that would grow by no more than SLACK stays as it is, so that its factor is 1.
-    """
+def rescaled(row_max, scores):
+    """Return each row's new maximum, its scores' weights, and the factor for the earlier sums."""
     new_max = tl.maximum(row_max, tl.max(scores, 1))
-    if SLACK:
-        new_max = tl.where(new_max - row_max > SLACK, new_max, row_max)
     shift = tl.where(new_max == -INF, 0.0, new_max)  # -inf minus itself would be NaN
     weights = tl.exp2(scores - shift[:, None])
     decay = tl.exp2(row_max - shift)
