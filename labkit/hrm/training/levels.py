@@ -2,7 +2,7 @@
 
 Of an HRM's twelve level calls in a step with 2 x 2 cycles, two are differentiated. Of a TRM's 21
 with 3 x 6 cycles, seven are. They all share one compiled level, so more cycles compile no longer.
-The other calls run on the fused inference kernels, or with `mlp_t` on a second compiled level.
+The other calls run on the fused inference kernels.
 """
 
 from __future__ import annotations
@@ -30,8 +30,7 @@ class FastLevels:
         options: dict[str, Any] = {"deterministic": True}  # no reduction is chosen by timing it
         self._compiled = torch.compile(_forward, fullgraph=True, dynamic=False, options=options)
         for level in (model.inner.level("H"), model.inner.level("L")):
-            if not config.mlp_t:
-                self._packed[level] = []
+            self._packed[level] = []
             level.forward = functools.partial(self._run, level)  # type: ignore[method-assign]
 
     def repack(self) -> None:
@@ -40,7 +39,7 @@ class FastLevels:
             self._packed[level] = [pack_block(block, self._config) for block in level.layers]  # type: ignore[arg-type]
 
     def _run(self, level: Level, h: Tensor, angles: Angles) -> Tensor:
-        if torch.is_grad_enabled() or level not in self._packed:
+        if torch.is_grad_enabled():
             return self._compiled(level, h, angles)
         rows, width = h.flatten(0, 1), self._ops.geometry.width
         stream = Stream(rows if width == h.shape[2] else pad_to(rows, width))

@@ -153,8 +153,8 @@ def test_the_fast_levels_give_the_plain_models_gradient(kind, changes):
     assert gradients_agree(sudoku_config(sizes | changes, kind), "cuda")
 
 
-@pytest.mark.parametrize(("kind", "expected"), [("trm", 1), ("trm_mlp", 2)])
-def test_a_trms_calls_share_their_compiled_levels(kind, expected, monkeypatch):
+@pytest.mark.parametrize("kind", ["trm", "trm_mlp"])
+def test_a_trms_calls_share_one_compiled_level(kind, monkeypatch):
     graphs = []
 
     def traced_only(function, options, compile=torch.compile, **settings):
@@ -162,7 +162,7 @@ def test_a_trms_calls_share_their_compiled_levels(kind, expected, monkeypatch):
 
     monkeypatch.setattr(torch, "compile", traced_only)
     assert gradients_agree(sudoku_config(ARCH | {"L_cycles": 2}, kind), "cpu")
-    assert len(graphs) == expected
+    assert len(graphs) == 1
 
 
 def test_a_steps_flops_by_hand():
