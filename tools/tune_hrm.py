@@ -97,20 +97,23 @@ def pipelined_tiles(rows):
         yield tile
         if stages == 4 and rows < MANY_ROWS:
             yield replace(tile, tma=False)
-        if rows >= 1024 and (warps == 8 or rows >= MANY_ROWS) and stages in (3, 4):
-            two_fit_an_sm = (m + n) * stages <= 768
+        if stages == 3 and rows >= MANY_ROWS and m * n >= 128 * 128:
+            yield replace(tile, k=32, stages=5)
+        if rows >= 1024 and (warps == 8 or rows >= MANY_ROWS) and stages <= 4:
+            two_fit_an_sm = (m + n) * stages <= 768 and m * n <= 128 * 128
             yield replace(tile, persistent=2 if two_fit_an_sm else 1)
 
 
 def candidates(role, g, batch, length):
     """The tiles that are worth trying for one kernel, at one shape."""
     if role == "attention" and length > MOST_KEYS:
-        options = product(((32, 4), (64, 4), (128, 4), (128, 8)), (32, 64, 128), (2, 3, 4))
-        return [Tile(m=m, n=n, warps=w, stages=stages) for (m, w), n, stages in options]
+        options = product(((64, 4), (128, 4), (128, 8)), (64, 128), (2, 3, 4), EITHER)
+        return [Tile(m=m, n=n, warps=w, stages=s, tma=tma) for (m, w), n, s, tma in options]
     if role == "attention":
         keys = power_of_two(length, 16)
         sizes = ((16, 1), (16, 2), (16, 4), (32, 2), (32, 4), (64, 4), (128, 8))
-        return [Tile(m=m, n=keys, warps=warps) for m, warps in sizes if m <= keys]
+        options = product(sizes, {keys, min(keys, 64)})
+        return [Tile(m=m, n=n, warps=warps) for (m, warps), n in options if m <= keys]
     if role == "head":
         pipelines = ((32, 3), (32, 5), (64, 2), (64, 3), (64, 4), (64, 5), (128, 3))
         options = product((4,) if length <= 64 else (4, 8), pipelines, EITHER)

@@ -26,7 +26,7 @@ from labkit.kernels.hrm.fused import FusedOps
 from labkit.kernels.hrm.layout import Geometry, LayerWeights, Stream, mlp_t_width, pack_swiglu
 from labkit.kernels.hrm.plans import choose_plan, default_plan
 from labkit.kernels.hrm.reference import TorchOps
-from labkit.kernels.hrm.tuned import PAPER_PLANS
+from labkit.kernels.hrm.tuned import FEW_ROWS_PLANS
 
 PAPER = Geometry(512, 8, 64, 1536, vocab=32, prefix=0, eps=1e-5, theta=1e4)
 
@@ -128,10 +128,17 @@ def test_an_unchecked_value_outside_its_table_gives_nan_in_its_slot_alone(key, k
     assert logits[::2].isnan().all() and logits[1].isfinite().all()
 
 
-@pytest.mark.parametrize("rows", PAPER_PLANS)
-def test_every_tuned_plan_on_ragged_rows(rows):
+@pytest.mark.parametrize("rows", [*FEW_ROWS_PLANS, 300, 901, 2048, 4096, 57664])
+def test_every_kind_of_plan_on_ragged_rows(rows):
     plan = choose_plan(PAPER, 1, rows, 2, hopper=True)
     check_layer(PAPER, 2, 67 if rows > 256 else 19, plan)
+
+
+@pytest.mark.parametrize(("positions", "planned_for"), [(129, 1), (256, 1), (217, 64)])
+def test_attention_over_several_blocks_and_a_remainder(positions, planned_for):
+    plan = choose_plan(PAPER, 1, 4096, 2, hopper=True)  # whose large matmuls interpret quickly
+    tile = choose_plan(PAPER, planned_for, positions, 2, hopper=True).attention
+    check_layer(PAPER, 2, positions, replace(plan, attention=tile))
 
 
 @pytest.mark.parametrize(("positions", "theta"), [(64, 1e4), (82, 1e4), (50, None)])

@@ -27,63 +27,70 @@ from .device import (
 
 
 @triton.jit
-def _scores(q, k, first_key, T: tl.constexpr, HEAD_DIM: tl.constexpr, RAGGED: tl.constexpr):
-    """[queries, keys]: scaled q . k in base 2, with keys past T at minus infinity."""
-    scores = tl.dot(q, k.T, input_precision="ieee") * (LOG2_E * HEAD_DIM**-0.5)
-    if RAGGED:
-        scores = tl.where(first_key + tl.arange(0, k.shape[0]) < T, scores, -float("inf"))
-    return scores
+def _attend_first(q, k, v, KEYS: tl.constexpr, HEAD_DIM: tl.constexpr):
+    """Start the online softmax with the first KEYS of k and v. Scores are in base 2."""
+    SCALE: tl.constexpr = LOG2_E * HEAD_DIM**-0.5
+    scores = tl.dot(q, k.T, input_precision="ieee")  # [queries, keys]
+    if k.shape[0] > KEYS:
+        scores = tl.where(tl.arange(0, k.shape[0]) < KEYS, scores, -float("inf"))
+    row_max = tl.max(scores, 1) * SCALE
+    p = tl.exp2(scores * SCALE - row_max[:, None])
+    return tl.dot(p.to(v.dtype), v, input_precision="ieee"), row_max, tl.sum(p, 1)
 
 
 @triton.jit
-def _attend_once(q, k, v, T: tl.constexpr, HEAD_DIM: tl.constexpr):
-    """softmax(q k^T) v, where all T keys are in one tile."""
-    scores = _scores(q, k, 0, T, HEAD_DIM, k.shape[0] != T)
-    p = tl.exp2(scores - tl.max(scores, 1)[:, None])
-    return tl.dot(p.to(v.dtype), v, input_precision="ieee") * (1 / tl.sum(p, 1))[:, None]
+def _attend_more(q, k, v, acc, row_max, row_sum, HEAD_DIM: tl.constexpr):
+    """Go on with a whole block of keys."""
+    SCALE: tl.constexpr = LOG2_E * HEAD_DIM**-0.5
+    scores = tl.dot(q, k.T, input_precision="ieee")
+    new_max = tl.maximum(row_max, tl.max(scores, 1) * SCALE)
+    p = tl.exp2(scores * SCALE - new_max[:, None])
+    rescale = tl.exp2(row_max - new_max)  # brings the sums so far to the new maximum
+    acc = tl.dot(p.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
+    return acc, new_max, row_sum * rescale + tl.sum(p, 1)
 
 
 @triton.jit(do_not_specialize=["trigger"])
 def attention_kernel(
-    qkv, out, trigger,
+    qkv, blocks, out, trigger,
     T: tl.constexpr, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, HEAD: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
-    """A program attends from BM queries of one head of one slot, to BN keys at a time."""
+    """A program attends from BM queries of one head of one slot, to BN keys at a time.
+
+    The last keys, which may not fill a block, go first in a tile of their own size. So the loop
+    needs no mask. `blocks` is None, or a descriptor of qkv that lets the loop load by TMA.
+    """
     QUERY_BLOCKS: tl.constexpr = (T + BM - 1) // BM
     STRIDE: tl.constexpr = HEADS * 3 * HEAD
+    IN_BLOCKS: tl.constexpr = (T - 1) // BN * BN  # the keys that the loop takes
+    LAST_TILE: tl.constexpr = max(16, triton.next_power_of_2(T - IN_BLOCKS))
     launch_next(trigger, AT_START, DEPENDENT)
     program = tl.program_id(0)
     head = program // QUERY_BLOCKS % HEADS
-    first_row = (program // (QUERY_BLOCKS * HEADS)).to(tl.int64) * T
+    first_row = program // (QUERY_BLOCKS * HEADS) * T
     queries = program % QUERY_BLOCKS * BM + tl.arange(0, BM)
     channels = tl.arange(0, HEAD)
-    base = qkv + first_row * STRIDE + head * 3 * HEAD + channels  # k is HEAD further, v 2 HEAD
+    column = head * 3 * HEAD  # of q; k is HEAD further, and v 2 HEAD
+    base = qkv + first_row.to(tl.int64) * STRIDE + column + channels
     wait_for_previous(trigger, DEPENDENT)
     q = tl.load(base + tl.minimum(queries, T - 1)[:, None] * STRIDE)  # [BM, HEAD]
-    if T <= BN:
-        keys = base + tl.minimum(tl.arange(0, BN), T - 1)[:, None] * STRIDE
-        all_k, all_v = tl.load(keys + HEAD), tl.load(keys + 2 * HEAD)  # [BN, HEAD]
-        tl.debug_barrier()
-        q, all_k, all_v = in_registers(q), in_registers(all_k), in_registers(all_v)
-        attended = _attend_once(q, all_k, all_v, T, HEAD_DIM)
-    else:
-        row_max = tl.full((BM,), -float("inf"), tl.float32)
-        row_sum = tl.zeros((BM,), tl.float32)
-        acc = tl.zeros((BM, HEAD), tl.float32)
-        for first_key in range(0, T, BN):
-            block = base + tl.minimum(first_key + tl.arange(0, BN), T - 1)[:, None] * STRIDE
+    last = base + tl.minimum(IN_BLOCKS + tl.arange(0, LAST_TILE), T - 1)[:, None] * STRIDE
+    last_k, last_v = tl.load(last + HEAD), tl.load(last + 2 * HEAD)  # [LAST_TILE, HEAD]
+    tl.debug_barrier()
+    q, last_k, last_v = in_registers(q), in_registers(last_k), in_registers(last_v)
+    acc, row_max, row_sum = _attend_first(q, last_k, last_v, T - IN_BLOCKS, HEAD_DIM)
+    for first_key in range(0, IN_BLOCKS, BN):
+        if blocks is None:
+            block = base + tl.arange(0, BN)[:, None] * STRIDE + first_key * STRIDE
             k, v = tl.load(block + HEAD), tl.load(block + 2 * HEAD)  # [BN, HEAD]
-            scores = _scores(q, k, first_key, T, HEAD_DIM, T % BN != 0)  # [BM, BN]
-            new_max = tl.maximum(row_max, tl.max(scores, 1))
-            p = tl.exp2(scores - new_max[:, None])
-            rescale = tl.exp2(row_max - new_max)  # brings the sums so far to the new maximum
-            row_sum = row_sum * rescale + tl.sum(p, 1)
-            acc = tl.dot(p.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
-            row_max = new_max
-        attended = acc / row_sum[:, None]
+        else:
+            k = blocks.load([first_row + first_key, column + HEAD])
+            v = blocks.load([first_row + first_key, column + 2 * HEAD])
+        acc, row_max, row_sum = _attend_more(q, k, v, acc, row_max, row_sum, HEAD_DIM)
     launch_next(trigger, AFTER_MATMUL, DEPENDENT)
-    offsets = (first_row + queries[:, None]) * (HEADS * HEAD) + head * HEAD + channels
+    attended = acc * (1 / row_sum)[:, None]
+    offsets = (first_row + queries[:, None]).to(tl.int64) * (HEADS * HEAD) + head * HEAD + channels
     tl.store(out + offsets, attended.to(out.dtype.element_ty), queries[:, None] < T)
 
 
@@ -133,6 +140,7 @@ def head_kernel(
     if LOG2_THETA is not None:
         q = rotate(q, positions, 0, HEAD_DIM, HEAD, LOG2_THETA)
         keys = rotate(keys, positions, 0, HEAD_DIM, HEAD, LOG2_THETA)
-    attended = _attend_once(q.to(dtype), keys.to(dtype), values, T, HEAD_DIM)
+    acc, _, row_sum = _attend_first(q.to(dtype), keys.to(dtype), values, T, HEAD_DIM)
+    attended = acc * (1 / row_sum)[:, None]
     offsets = rows[:, None] * (HEADS * HEAD) + head * HEAD + tl.arange(0, HEAD)
     tl.store(out + offsets, attended.to(dtype), tl.arange(0, BM)[:, None] < T)

@@ -116,15 +116,19 @@ def rotate(x, position, n0, HEAD_DIM: tl.constexpr, HEAD: tl.constexpr, LOG2_THE
     """
     M: tl.constexpr = x.shape[0]
     N: tl.constexpr = x.shape[1]
-    pair = n0 // 2 + tl.arange(0, N // 2)  # [N / 2]: the pairs of channels that turn together
-    turns_per_position = tl.exp2(pair % (HEAD // 2) * (-2 * LOG2_THETA / HEAD_DIM)) * (1 / _TAU)
-    # A head's columns are q, k and v in turn, and v does not rotate.
-    turns = position[:, None] * tl.where(pair // (HEAD // 2) % 3 < 2, turns_per_position, 0)
-    angle = (turns - tl.floor(turns + 0.5)) * _TAU  # [M, N / 2], from -pi to pi
+    SPAN: tl.constexpr = min(N, HEAD)  # the columns of one q, k or v, which all have like angles
+    pair = (n0 % HEAD if N < HEAD else 0) // 2 + tl.arange(0, SPAN // 2)  # that turn together
+    turns_per_position = tl.exp2(pair * (-2 * LOG2_THETA / HEAD_DIM)) * (1 / _TAU)
+    turns = position[:, None, None] * turns_per_position[None, None, :]
+    angle = (turns - tl.floor(turns + 0.5)) * _TAU  # [M, 1, SPAN / 2], from -pi to pi
     if COMPILED:  # within one turn, these are good to 1e-6
         cos, sin = libdevice.fast_cosf(angle), libdevice.fast_sinf(angle)
     else:
         cos, sin = tl.cos(angle), tl.sin(angle)
+    # A head's columns are q, k and v in turn, and v does not rotate.
+    rotates = ((n0 // HEAD + tl.arange(0, N // SPAN)) % 3 < 2)[None, :, None]
+    cos = tl.reshape(tl.where(rotates, cos, 1.0), (M, N // 2))
+    sin = tl.reshape(tl.where(rotates, sin, 0.0), (M, N // 2))
     u, w = halves(x)
     both = tl.reshape(tl.join(u * cos - w * sin, w * cos + u * sin), (M, N // 16, 8, 2))
     return tl.reshape(tl.permute(both, (0, 1, 3, 2)), (M, N))

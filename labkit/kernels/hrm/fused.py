@@ -88,9 +88,10 @@ class FusedOps(TorchOps):
         epilogue = "scale" if g.theta is None else "rotary"
         qkv = self._linear(h.values, weight, h, epilogue, self.plan.qkv, policy).values
         out = qkv.new_empty(len(qkv), g.heads_width)
-        blocks = len(qkv) // self.positions * g.heads * triton.cdiv(self.positions, tile.m)
+        programs = len(qkv) // self.positions * g.heads * triton.cdiv(self.positions, tile.m)
+        blocks = TensorDescriptor.from_tensor(qkv, [tile.n, g.head_width]) if tile.tma else None
         self.launch(
-            attention_kernel, (blocks,), qkv, out, tile.trigger,
+            attention_kernel, (programs,), qkv, blocks, out, tile.trigger,
             T=self.positions, HEADS=g.heads, HEAD_DIM=g.head_dim, HEAD=g.head_width,
             BM=tile.m, BN=tile.n, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
@@ -161,10 +162,6 @@ class FusedOps(TorchOps):
         programs = triton.cdiv(rows, tile.m) * (n // tile.n)
         if tile.persistent:
             programs = min(programs, _sm_count(x.device) * tile.persistent)
-        registers = None
-        if tile.preload and not tile.tma:
-            # Told that it has the registers, ptxas issues a tile's loads together.
-            registers = min(_MOST_REGISTERS, _REGISTERS_AN_SM // (32 * tile.warps))
         self.launch(
             linear_kernel, (programs,), *operands, weight, _squares(h), h.values,
             weight if squares is None else squares,  # without squares, any pointer will do
@@ -175,7 +172,7 @@ class FusedOps(TorchOps):
             MODE="tma" if tile.tma else "pointer", PRELOAD=tile.preload,
             PERSISTENT=bool(tile.persistent), SWAP=tile.swap, SPLIT=tile.split,
             PREFETCH=self._prefetches(policy), POLICY=policy,
-            num_warps=tile.warps, num_stages=tile.stages, maxnreg=registers,
+            num_warps=tile.warps, num_stages=tile.stages, maxnreg=_registers(tile),
         )  # fmt: skip
         return Stream(out, squares)
 
@@ -207,6 +204,17 @@ class FusedOps(TorchOps):
         columns = triton.next_power_of_2(self.geometry.width)
         elements = 1024 if rows <= _FEW_ROWS else 4096
         return {"BM": max(1, elements // columns), "BD": columns}
+
+
+def _registers(tile: Tile) -> int | None:
+    """A thread's share of its SM's registers, for the tiles that ptxas must be told it.
+
+    Only then does it issue preloads together, or leave room for another persistent program.
+    """
+    if tile.persistent < 2 and (tile.tma or not tile.preload):
+        return None
+    threads = 32 * tile.warps * max(1, tile.persistent)
+    return min(_MOST_REGISTERS, _REGISTERS_AN_SM // threads)
 
 
 def _sm_count(device: torch.device) -> int:

@@ -86,17 +86,12 @@ def _sum_parts(acc):
 
 
 @triton.jit
-def _side_inputs(
-    squares, residual, m0, n0, M, N: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
-    EPILOGUE: tl.constexpr, PARTIALS: tl.constexpr,
-):  # fmt: skip
-    """What the epilogue needs: the rows' partial mean squares, and the skip connection [BM, BN]."""
-    rows = tl.minimum(m0 + tl.arange(0, BM), M - 1).to(tl.int64)
-    partials = load_squares(squares, rows, PARTIALS)
-    skip = partials  # a stand-in, which no other epilogue reads
+def _load_skip(residual, rows, n0, N: tl.constexpr, BN: tl.constexpr, EPILOGUE: tl.constexpr):
+    """The skip connection [BM, BN], or a stand-in for the epilogues that have none."""
+    skip = rows
     if EPILOGUE == "residual":
         skip = tl.load(residual + rows[:, None] * N + n0 + tl.arange(0, BN))
-    return partials, skip
+    return skip
 
 
 @triton.jit
@@ -111,7 +106,7 @@ def _epilogue(
     SHRINK: tl.constexpr = 2 if EPILOGUE == "swiglu" else 1
     rows = (m0 + tl.arange(0, BM)).to(tl.int64)
     if EPILOGUE == "residual":
-        y = acc + skip.to(tl.float32) * scale
+        y = tl.fma(skip.to(tl.float32), scale, acc)  # as one step, `skip` changes layout in 16 bits
     elif EPILOGUE == "swiglu":
         gate, up = halves(acc)
         y = silu(gate * scale) * (up * scale)
@@ -160,20 +155,15 @@ def linear_kernel(
         wait_for_previous(trigger, DEPENDENT)
         for t in tl.range(tile, tl.cdiv(M, BM) * TILES_ACROSS, tl.num_programs(0), flatten=True):
             m, n = t // TILES_ACROSS * BM, t % TILES_ACROSS * BN
+            rows = tl.minimum(m + tl.arange(0, BM), M - 1).to(tl.int64)
+            partials = load_squares(squares, rows, PARTIALS)
             acc = tl.zeros((BM, BN), tl.float32)
             for k in range(K // BK):
                 x_tile = _load_chunk(x, m, M - 1, k * BK, BM, K, BK, MODE, 1, "")
                 w_tile = _load_chunk(w, n, N - 1, k * BK, BN, K, BK, MODE, 1, POLICY)
                 acc = _accumulate(acc, x_tile, w_tile, False, 1)
-            # `row_scale`, a partial at a time: tl.sum would drag the tile into its own layout.
-            rows = tl.minimum(m + tl.arange(0, BM), M - 1).to(tl.int64)[:, None]
-            mean_square = tl.zeros((BM, 1), tl.float32)
-            for index in tl.static_range(PARTIALS):
-                mean_square += tl.load(squares + rows * PARTIALS + index)
-            scale = tl.where(pending != 0, tl.rsqrt(mean_square + EPS), 1.0)
-            skip = scale  # a stand-in, which no other epilogue reads
-            if EPILOGUE == "residual":
-                skip = tl.load(residual + rows * N + n + tl.arange(0, BN))
+            skip = _load_skip(residual, rows, n, N, BN, EPILOGUE)  # held any longer, it would spill
+            scale = row_scale(partials, pending, EPS)
             _epilogue(acc, scale, skip, out, out_squares, m, n, M, positions,
                       N, EPILOGUE, HIDDEN, HEAD_DIM, HEAD, LOG2_THETA, PARTIALS, MODE)  # fmt: skip
         launch_next(trigger, AFTER_MATMUL, DEPENDENT)
@@ -181,7 +171,9 @@ def linear_kernel(
         if PRELOAD:  # the weights do not depend on the kernel before
             w_tiles = _load_all_chunks(w, n0, N - 1, BN, K, BK, MODE, SPLIT, POLICY)
         wait_for_previous(trigger, DEPENDENT)
-        partials, skip = _side_inputs(squares, residual, m0, n0, M, N, BM, BN, EPILOGUE, PARTIALS)
+        rows = tl.minimum(m0 + tl.arange(0, BM), M - 1).to(tl.int64)
+        partials = load_squares(squares, rows, PARTIALS)
+        skip = _load_skip(residual, rows, n0, N, BN, EPILOGUE)
         if SPLIT > 1:
             acc = tl.zeros((SPLIT, BM, BN), tl.float32)
         elif SWAP:

@@ -1,4 +1,4 @@
-"""Choose the tiles for one block's kernels."""
+"""Choose the tiles for one block's kernels. The rules were fitted to sweeps on an H100."""
 
 from __future__ import annotations
 
@@ -8,47 +8,46 @@ from dataclasses import replace
 from ..sizes import ceil_div, power_of_two
 from .layout import Geometry
 from .tiles import Plan, Tile
-from .tuned import PAPER_PLANS, SUDOKU_PLAN
+from .tuned import FEW_ROWS_PLANS, SUDOKU_PLAN
 
 # The two models that were tuned for, as (width, heads, head width, MLP width).
 _PAPER = (512, 8, 64, 1536)
 _SUDOKU = (256, 8, 32, 768)
 _SUDOKU_POSITIONS = 82  # 81 cells and the puzzle embedding
-_SUDOKU_LEAST_ROWS = 8192  # its plan was tuned on a large batch
+_MANY_ROWS = 8192  # from here on, every kernel gives each SM several programs
 _MOST_KEYS = 128  # in one tile
-# An H100 has 132 SMs.
-_ENOUGH_HEADS = 48  # programs; with fewer, a whole head per program leaves the GPU idle
-_ENOUGH_TILES = 96  # programs of a matmul, so that most SMs have one
-_ONE_PROGRAM_AN_SM = 128
+_MOST_PRELOADED = 512  # inputs of a matmul whose weights are all read ahead
+_SMS = 132  # of an H100
+_ENOUGH_HEADS = 48  # full tiles; with fewer, a whole head per program leaves the GPU idle
 
 
 def choose_plan(g: Geometry, batch: int, positions: int, itemsize: int, hopper: bool) -> Plan:
-    """Choose tuned tiles for two models on Hopper, a rule's for others there, else safe ones."""
+    """Choose by rule on Hopper, but for two models' tuned cases. Elsewhere, choose safe tiles."""
     whole_tiles = g.width % 64 == 0 and g.heads_width % 64 == 0
     if not (hopper and itemsize == 2 and whole_tiles and g.head_width <= 128):
         return default_plan(g, itemsize)
     model = (g.width, g.heads, g.head_width, g.mlp)
     rows = batch * positions
     is_sudoku = model == _SUDOKU and positions == _SUDOKU_POSITIONS and not g.mlp_t
-    if is_sudoku and rows >= _SUDOKU_LEAST_ROWS:
+    if is_sudoku and rows >= _MANY_ROWS:
         return SUDOKU_PLAN
-    if model == _PAPER:
-        large_enough = [most_rows for most_rows in PAPER_PLANS if most_rows >= rows]
-        plan = PAPER_PLANS[min(large_enough, default=max(PAPER_PLANS))]
+    large_enough = [most_rows for most_rows in FEW_ROWS_PLANS if most_rows >= rows]
+    if model == _PAPER and large_enough:
+        plan = FEW_ROWS_PLANS[min(large_enough)]
     else:
-        plan = _plan_by_rule(g, rows)
+        plan = _matmuls_by_rule(g, rows)
     if g.mlp_t:
         return replace(plan, mlp_t=_mlp_t_tile(g, batch))
 
+    heads = batch * g.heads
+    if positions > _MOST_KEYS:
+        return replace(plan, attention=_long_attention(g, heads, positions))
     # A program per head computes a whole tile of positions, so it pays only if that is well filled.
-    keys = min(_MOST_KEYS, power_of_two(positions, 16))
-    well_filled = keys >= 64 and keys / 2 < positions <= keys
-    programs = batch * g.heads
-    if well_filled and g.head_width <= 64 and programs >= _ENOUGH_HEADS:
-        return replace(plan, qkv=_whole_head(keys, programs), attention=None)
-    tile = plan.attention or Tile(m=64, n=keys)
-    stages = 1 if positions <= keys else 2
-    return replace(plan, attention=replace(tile, m=min(tile.m, keys), n=keys, stages=stages))
+    keys = power_of_two(positions, 16)
+    if keys >= 64 and g.head_width <= 64 and heads * positions >= _ENOUGH_HEADS * keys:
+        return replace(plan, qkv=_whole_head(keys, heads), attention=None)
+    tile = plan.attention or Tile(m=64)
+    return replace(plan, attention=replace(tile, m=min(tile.m, keys), n=keys))
 
 
 def default_plan(g: Geometry, itemsize: int) -> Plan:
@@ -70,40 +69,67 @@ def default_plan(g: Geometry, itemsize: int) -> Plan:
     )
 
 
-def _plan_by_rule(g: Geometry, rows: int) -> Plan:
-    """The matmuls' tiles for a model that was not tuned for. Attention is left to the caller."""
-    out = _pipelined(rows, g.width)
+def _matmuls_by_rule(g: Geometry, rows: int) -> Plan:
+    """Attention is left to the caller."""
+    out = _matmul(rows, g.width, g.heads_width, has_residual=True)
+    down = _matmul(rows, g.width, g.mlp, has_residual=True)
     return Plan(
-        qkv=_pipelined(rows, 3 * g.heads_width),
+        qkv=_matmul(rows, 3 * g.heads_width, g.width, has_residual=False),
         attention=None,
         out=out,
-        gate_up=_pipelined(rows, 2 * g.mlp),
-        down=out,
-        partials=power_of_two(g.width // out.n),
+        gate_up=_matmul(rows, 2 * g.mlp, g.width, has_residual=False),
+        down=down,
+        partials=power_of_two(g.width // min(out.n, down.n)),
     )
 
 
-def _pipelined(rows: int, columns: int) -> Tile:
-    """The largest tile that still gives most SMs a program."""
-    for m, n in ((128, 128), (64, 128), (64, 64), (64, 32)):
-        if columns % n == 0 and ceil_div(rows, m) * (columns // n) >= _ENOUGH_TILES:
-            break
-    return Tile(m=m, n=n, k=64, warps=m // 16, stages=3 if m == 128 else 6, tma=True, trigger=2)
+def _matmul(rows: int, outputs: int, inputs: int, has_residual: bool) -> Tile:
+    """The smallest tile whose programs all run at once, or else one of which several share an SM.
+
+    A program that is alone on its SM has a deep pipeline. Programs that share one have shallow
+    ones, and each computes while another stores.
+    """
+
+    def programs(m: int, n: int) -> float:
+        return math.inf if outputs % n else ceil_div(rows, m) * (outputs // n)
+
+    large = Tile(m=128, n=math.gcd(outputs, 128), k=64, warps=8, stages=3, tma=True, trigger=2)
+    if programs(64, 64) <= _SMS:
+        small = replace(large, m=64, n=64 if programs(64, 64) > _SMS // 4 else 32, warps=4)
+        if inputs <= _MOST_PRELOADED and inputs == power_of_two(inputs):
+            return replace(small, k=inputs, stages=1, preload=True, trigger=1)
+        return replace(small, k=math.gcd(inputs, 128), stages=4, trigger=1)
+    if programs(64, 128) <= _SMS:
+        return replace(large, m=64, warps=4, stages=6)
+    waves = programs(large.m, large.n) / _SMS
+    if waves <= 1:
+        return replace(large, stages=4)
+    if has_residual:  # only a long sum repays the widest tile's longer store
+        is_long = rows >= _MANY_ROWS and inputs > 2 * _MOST_PRELOADED and outputs % 256 == 0
+        return replace(large, n=256, stages=4) if is_long else replace(large, warps=4)
+    if waves <= 2:  # two programs fit an SM
+        return large
+    if 2.5 < waves <= 3:  # the third wave is well filled
+        return replace(large, stages=4, persistent=1, trigger=1)
+    return replace(large, warps=4, stages=2)  # three fit
+
+
+def _long_attention(g: Geometry, heads: int, positions: int) -> Tile:
+    """Programs that share an SM hide one another's softmax, and small blocks let four fit."""
+    is_alone = heads * ceil_div(positions, 64) <= _SMS
+    keys = 128 if is_alone and g.head_width <= 64 else 64
+    return Tile(m=64, n=keys, stages=3, tma=True, trigger=2)
 
 
 def _mlp_t_tile(g: Geometry, batch: int) -> Tile:
-    """Every program reads all the weights, so it takes more channels once the SMs are busy."""
-    if g.width % 128 == 0 and batch * g.width // 128 >= _ENOUGH_TILES:
-        return Tile(m=128, n=64, warps=8, stages=3, trigger=2)
-    return Tile(m=64, n=64, warps=4, stages=3, trigger=2)
+    """Every program reads all the weights, so only an idle GPU is worth fewer channels."""
+    programs = batch * g.width // 64
+    channels = 16 if programs <= _SMS // 8 else 64
+    return Tile(m=channels, n=64, stages=3 if programs <= _SMS else 2)
 
 
 def _whole_head(keys: int, programs: int) -> Tile:
-    """A deep pipeline if a program has its SM to itself; otherwise, room for a neighbour."""
-    if programs <= _ONE_PROGRAM_AN_SM:
-        stages = 5
-    elif keys == 64:
-        stages = 3
-    else:
-        stages = 2
-    return Tile(k=64, warps=keys // 16, stages=stages, tma=True, trigger=2)
+    """A deep pipeline if a program has its SM to itself; otherwise, room for neighbours."""
+    if programs <= _SMS:
+        return Tile(k=64, warps=keys // 16, stages=4, tma=True, trigger=2)
+    return Tile(k=64 if keys == 64 else 32, stages=3, tma=True, trigger=2)

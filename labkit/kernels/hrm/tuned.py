@@ -12,8 +12,8 @@ SUDOKU_PLAN = Plan(
     partials=4,
 )
 
-# The paper's model: the plan for up to so many rows.
-PAPER_PLANS = {
+# The paper's model: the plan for up to so many rows. With so few, the time is latency.
+FEW_ROWS_PLANS = {
     64: Plan(
         qkv=Tile(m=32, n=64, k=512, tma=True, preload=True, swap=True),
         attention=Tile(m=64, n=64),
@@ -22,7 +22,15 @@ PAPER_PLANS = {
         down=Tile(m=16, n=32, k=512, warps=8, preload=True, split=8),
         partials=32,
     ),
-    256: Plan(
+    112: Plan(
+        qkv=Tile(m=32, n=64, k=512, tma=True, preload=True, swap=True),
+        attention=Tile(m=64, n=128),
+        out=Tile(m=64, n=32, k=128, stages=6, tma=True),
+        gate_up=Tile(m=64, n=64, k=512, tma=True, preload=True),
+        down=Tile(m=16, n=32, k=512, warps=8, preload=True, split=8),
+        partials=32,
+    ),
+    128: Plan(
         qkv=Tile(m=64, n=32, k=128, warps=4, stages=4),
         attention=Tile(m=32, n=128, trigger=0),
         out=Tile(m=64, n=32, k=512, tma=True, preload=True, trigger=0),
@@ -30,36 +38,12 @@ PAPER_PLANS = {
         down=Tile(m=16, n=64, k=128, warps=4, stages=6, swap=True, trigger=0),
         partials=32,
     ),
-    512: Plan(
-        qkv=Tile(m=128, n=64, k=64, warps=4, stages=4, tma=True, trigger=0),
-        attention=Tile(m=64, n=64),
-        out=Tile(m=64, n=64, k=512, tma=True, preload=True, trigger=2),
-        gate_up=Tile(m=128, n=128, k=64, warps=8, stages=4, tma=True),
-        down=Tile(m=64, n=32, k=128, warps=4, stages=6, tma=True, trigger=2),
-        partials=16,
-    ),
-    1024: Plan(
-        qkv=Tile(m=128, n=64, k=64, warps=4, stages=4, tma=True, trigger=0),
+    256: Plan(
+        qkv=Tile(m=64, n=64, k=128, stages=6, tma=True, trigger=0),
         attention=Tile(m=64, n=128),
-        out=Tile(m=64, n=64, k=128, warps=4, stages=4, tma=True),
-        gate_up=Tile(m=128, n=64, k=64, warps=4, stages=3, tma=True, trigger=2),
-        down=Tile(m=64, n=64, k=128, warps=4, stages=4, tma=True),
-        partials=16,
-    ),
-    2048: Plan(
-        qkv=Tile(m=128, n=64, k=64, warps=8, stages=3, tma=True, trigger=2),
-        attention=Tile(m=64, n=64),
-        out=Tile(m=64, n=128, k=64, warps=4, stages=6, tma=True, trigger=2),
-        gate_up=Tile(m=128, n=128, k=64, warps=8, stages=4, tma=True, persistent=1, trigger=0),
-        down=Tile(m=64, n=128, k=64, warps=4, stages=6, tma=True, trigger=2),
-        partials=8,
-    ),
-    4096: Plan(
-        qkv=Tile(m=128, n=128, k=64, warps=8, stages=4, tma=True, persistent=1, trigger=2),
-        attention=Tile(m=64, n=128),
-        out=Tile(m=128, n=128, k=64, warps=8, stages=3, tma=True, persistent=2),
-        gate_up=Tile(m=128, n=256, k=64, warps=8, stages=3, tma=True, persistent=1, trigger=2),
-        down=Tile(m=128, n=128, k=64, warps=8, stages=4, tma=True, persistent=1),
-        partials=8,
+        out=Tile(m=32, n=128, k=512, warps=8, tma=True, preload=True, swap=True),
+        gate_up=Tile(m=64, n=128, k=512, tma=True, preload=True),
+        down=Tile(m=16, n=64, k=128, stages=6, swap=True, trigger=2),
+        partials=32,
     ),
 }
