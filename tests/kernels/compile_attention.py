@@ -31,6 +31,7 @@ def compile_only(kernel, grid, tensors, numbers, constants, per_sm=0, **options)
         "waits": bool(waits),
         "early": sorted(set(re.findall(r"(?:ld|st|cp\.async\S*)\.global", before))),
         "wide_loads": bool(re.search(r"cp\.async\.cg\.shared\.global.*0x10|cp\.async\.bulk", ptx)),
+        "ballot": [ptx.count(step) for step in (".reg .pred ballot", "ballot, %", "bar.red.or")],
         "serialised": "C7515" in log.getvalue(),  # ptxas then waits after every single wgmma
     })  # fmt: skip
 

@@ -88,6 +88,9 @@ def test_it_compiles_and_fits_the_smallest_card(capability, shared_kib):
         assert kernel["waits"] == (capability == 90)
         if capability == 90 and kernel["name"] != "combine_kernel":  # it may read the lengths
             assert not kernel["early"]
+    # A wide tile declares its ballot once, marks it for a thread's 16 scores, and counts it once.
+    ballots = {tuple(kernel["ballot"]) for kernel in facts["kernels"]}
+    assert ballots == ({(0, 0, 0), (1, 16, 1)} if capability == 90 else {(0, 0, 0)})
     in_one_cache, in_all = facts["variants"]
     assert in_one_cache <= 2
     assert in_all <= 5

@@ -17,6 +17,7 @@ _SUDOKU_POSITIONS = 82  # 81 cells and the puzzle embedding
 _MANY_ROWS = 8192  # from here on, every kernel gives each SM several programs
 _MOST_KEYS = 128  # in one tile
 _MOST_PRELOADED = 512  # inputs of a matmul whose weights are all read ahead
+_LONG_SUM = 1024  # inputs of a matmul
 _SMS = 132  # of an H100
 _ENOUGH_HEADS = 48  # full tiles; with fewer, a whole head per program leaves the GPU idle
 
@@ -105,11 +106,11 @@ def _matmul(rows: int, outputs: int, inputs: int, has_residual: bool) -> Tile:
     if waves <= 1:
         return replace(large, stages=4)
     if has_residual:  # only a long sum repays the widest tile's longer store
-        is_long = rows >= _MANY_ROWS and inputs > 2 * _MOST_PRELOADED and outputs % 256 == 0
+        is_long = rows >= _MANY_ROWS and inputs > _LONG_SUM and outputs % 256 == 0
         return replace(large, n=256, stages=4) if is_long else replace(large, warps=4)
     if waves <= 2:  # two programs fit an SM
         return large
-    if 2.5 < waves <= 3:  # the third wave is well filled
+    if 2.5 < waves <= 3:  # a loop over three tiles, of which most programs have the third
         return replace(large, stages=4, persistent=1, trigger=1)
     return replace(large, warps=4, stages=2)  # three fit
 

@@ -100,7 +100,9 @@ def attend_kernel(
     # Without indices on the device, the first reads are those of the loop.
     HAS_INDICES: tl.constexpr = lengths is not None or rows is not None or leftpad is not None
     WAITS_LATE: tl.constexpr = STREAM_Q and not HAS_INDICES and table is None and mask is None
+    tl.static_assert(not (WAITS_LATE and BLOCK_B), "a worker without rows would never wait")
     if WIDE:
+        tl.static_assert(not FP8, "a lagging maximum does not rescale `odd_acc`")
         declare_ballot()
     head_group = tl.program_id(0) % HEAD_GROUPS
     worker = tl.program_id(1)
