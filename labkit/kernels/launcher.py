@@ -79,10 +79,13 @@ def _load(compiled: Any, device: torch.device, per_sm: int) -> _Loaded:
 
 
 def _with_scratch(run: Callable[..., None], device: torch.device, *arguments: Any) -> None:
-    """A kernel that makes TMA descriptors needs memory for them. The caller's allocator stays."""
+    """A kernel that makes TMA descriptors needs memory for them. The caller's allocator stays.
+
+    A descriptor is written by an exchange, which compute-sanitizer counts as a read. Hence zeros.
+    """
 
     def allocate(size: int, alignment: int, stream: int | None) -> Tensor:
-        return torch.empty(size, dtype=torch.uint8, device=device)
+        return torch.zeros(size, dtype=torch.uint8, device=device)
 
     context = contextvars.copy_context()
     context.run(triton.set_allocator, allocate)
