@@ -21,6 +21,9 @@ _LADDER_SUITES = ["latency", "levels", "hit_rate", "probes"]
 # The tiles were tuned for the paper's model on a GPU, at these batch sizes and lengths.
 _TUNED_MODEL = {"hidden_size": 512, "num_heads": 8, "expansion": 4}
 _TUNED_SHAPES = {(1, 64), (1, 128), (4, 64), (8, 64), (8, 128), (32, 64), (32, 128)}
+_TUNED_SHAPES |= {(batch, 82) for batch in (1, 8, 16, 384)} | {(1, 300), (8, 300)}
+_TUNED_SHAPES |= {(batch, 97) for batch in (1, 2, 4, 16, 32, 384)}
+_TUNED_SHAPES |= {(batch, 901) for batch in (1, 7, 16, 64)}
 # A variant that could not run has one row that says why, under its suite's first metric.
 _FAILS_UNDER = {"h_latency": "l_latency", "throughput": "latency"}
 
