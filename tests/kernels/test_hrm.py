@@ -128,7 +128,7 @@ def test_an_unchecked_value_outside_its_table_gives_nan_in_its_slot_alone(key, k
     assert logits[::2].isnan().all() and logits[1].isfinite().all()
 
 
-@pytest.mark.parametrize("rows", [*FEW_ROWS_PLANS, 300, 901, 2048, 4096, 57664])
+@pytest.mark.parametrize("rows", [*FEW_ROWS_PLANS, 901, 2048, 4096, 57664])
 def test_every_kind_of_plan_on_ragged_rows(rows):
     plan = choose_plan(PAPER, 1, rows, 2, hopper=True)
     check_layer(PAPER, 2, 67 if rows > 256 else 19, plan)

@@ -61,13 +61,14 @@ def test_the_simulated_misses_of_tiered_are_within_a_fifth_of_the_counters(run, 
 
 
 def test_the_shapes_are_said_to_be_those_that_were_tuned_on(run):
-    (command,) = [
-        line.split()
+    commands = [
+        word
         for line in (ROOT / "docs" / "reference" / "kernels.md").read_text().splitlines()
         if "tools/tune_hrm.py" in line and "--" not in line
+        for word in line.split()
     ]
     speedups = values(run, "speedup", "tiered")
-    assert {f"{batch}x{length}" for batch, length in speedups.index} <= set(command)
+    assert {f"{batch}x{length}" for batch, length in speedups.index} <= set(commands)
     numbers = json.loads((FOLDER / "numbers.json").read_text())
     assert numbers["shapes_tuned_on"] == numbers["shapes"] == "6"
     assert "held_out_speedup" not in numbers

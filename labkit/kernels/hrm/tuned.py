@@ -46,4 +46,12 @@ FEW_ROWS_PLANS = {
         down=Tile(m=16, n=64, k=128, stages=6, swap=True, trigger=2),
         partials=32,
     ),
+    512: Plan(
+        qkv=Tile(m=64, n=128, k=64, stages=4, tma=True, trigger=0),
+        attention=Tile(m=64, n=128),
+        out=Tile(m=64, n=64, k=512, tma=True, preload=True),
+        gate_up=Tile(m=128, n=128, k=64, warps=8, stages=4, tma=True),
+        down=Tile(m=64, n=32, k=128, stages=6, tma=True, trigger=2),
+        partials=16,
+    ),
 }
