@@ -37,6 +37,7 @@ def geomean(ratios):
 
 def test_the_peers_latencies_are_the_medians_of_their_stored_samples(run):
     assert run.record["finished"]
+    assert len(run.record["suites"]) == 10
     assert set(run.results["status"]) == {"ok", "unsupported"}
     entries = [e for e in run.samples() if (e["suite"], e["metric"]) == ("peers", "latency")]
     assert len(entries) == 12 * 7
@@ -52,6 +53,14 @@ def test_the_grids_speed_up_is_that_of_one_query_token(run):
 
 def layouts(found):
     return found.index.droplevel(list(SHAPE[len(LAYOUT) :]))
+
+
+@pytest.mark.parametrize("name", ["labkit", "fa3_heuristic"])
+def test_the_held_out_efficiencies_leave_out_tuned_layouts(run, name):
+    other = values(run, "held_out", "efficiency", name).clip(upper=1)
+    held_out = other[~layouts(other).isin(TUNED)]
+    assert layouts(held_out).nunique() == 7
+    assert NUMBERS[f"held_out_{name}_percent"] == f"{100 * held_out.mean():.1f}"
 
 
 def test_the_run_has_todays_form_of_flash_attention_3s_rule(run):

@@ -49,7 +49,8 @@ HEADLINES = {
     "split_kv": """
         On twelve shapes drawn after tuning, `flash_attn_with_kvcache` is {unseen_speedup}× as fast
         as the best of cuDNN, SDPA flash, FlashAttention-3 and FlashInfer at each, and
-        {least_unseen_speedup}× at worst. On shapes that it was tuned on, it is
+        {least_unseen_speedup}× at worst. With an ordinary kernel between the calls, it is
+        {unseen_speedup_spaced}×. On shapes that it was tuned on, it is
         {fp8_speedup_over_fa3}× as fast as FlashAttention-3 with an fp8 cache, and
         {latent_16_heads_speedup_over_fa3}× with a latent cache and 16 heads. With 128 heads and a
         large batch, it is only {least_latent_128_heads_speedup_over_fa3}× as fast.

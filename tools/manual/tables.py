@@ -6,6 +6,7 @@ from statistics import geometric_mean
 
 import pandas as pd
 
+from labkit.attention import TUNED
 from labkit.report import significant
 from labkit.results import Run, read_run
 
@@ -37,9 +38,15 @@ def split_efficiencies() -> str:
     run = read_run(RECORDED / "split_kv")
     rows = []
     for rule in ("labkit", "fa3_heuristic", "fa2_heuristic", "one_split"):
-        efficiency = run.rows("efficiency", suite="splits", variant=rule)["value"].clip(upper=1)
-        rows.append([f"`{rule}`", f"{efficiency.mean():.1%}", f"{efficiency.min():.1%}"])
-    header = ["Rule", "Mean", "Worst"]
+        others = run.rows("efficiency", suite="held_out", variant=rule)
+        held_out = others[~pd.MultiIndex.from_frame(others[LAYOUT]).isin(TUNED)]
+        tuned_on = run.rows("efficiency", suite="splits", variant=rule)
+        cells = [f"`{rule}`"]
+        for points in (held_out, tuned_on):
+            efficiency = points["value"].clip(upper=1)
+            cells += [f"{efficiency.mean():.1%}", f"{efficiency.min():.1%}"]
+        rows.append(cells)
+    header = ["Rule", "Not tuned on: mean", "Worst", "Llama-3.1-70B, tuned on: mean", "Worst"]
     return markdown_table(header, rows, text_columns=1)
 
 
