@@ -31,7 +31,7 @@ from labkit.hrm.packing import geometry_of
 from labkit.hrm.training import sudoku_config
 from labkit.kernels.hrm.fused import FusedOps
 from labkit.kernels.hrm.layout import MLP_T_MOST_POSITIONS, Stream
-from labkit.kernels.hrm.plans import choose_plan, default_plan
+from labkit.kernels.hrm.plans import MANY_ROWS, MOST_KEYS, choose_plan, default_plan
 from labkit.kernels.hrm.reference import TorchOps
 from labkit.kernels.hrm.tiles import Tile
 from labkit.kernels.offline import compiling_for
@@ -47,10 +47,8 @@ SEPARATE_ROLES = ("down", "gate_up", "out", "qkv", "attention")
 WHOLE_HEAD_ROLES = ("down", "gate_up", "out", "head")
 MLP_T_ROLES = ("down", "gate_up", "mlp_t")
 ROLES = (*SEPARATE_ROLES, "head", "mlp_t")
-MOST_KEYS = 128  # in one tile
 ITEMSIZE = 2
 SHARED_LIMIT = 227 * 1024  # bytes of shared memory that an H100 allows a program
-MANY_ROWS = 8192  # from here on, any tile gives each SM many programs
 EITHER = (False, True)
 
 

@@ -52,8 +52,8 @@ def test_a_wide_tile_follows_scores_that_keep_rising(force, dtype):
     check_call(*(x.to(dtype) for x in inputs), qv=given["qv"].to(dtype), alibi_slopes=slopes)
 
 
-def test_a_wide_tile_follows_a_maximum_too_large_to_add_its_slack_to(force):
-    """The scores are 2**27 + 16 and then 2**27 + 32. The first plus 8 rounds to the second."""
+def test_a_wide_tile_follows_a_small_rise_of_a_huge_maximum(force):
+    """The scores are 2**27 + 16 and then 2**27 + 32. A weight of 2**16 would overflow float16."""
     force(h100_plan(64, 1, 64, 2**17, 132, latent=512))
     q, k = torch.zeros(1, 1, 64, 64).half(), torch.zeros(1, 128, 1, 64).half()
     q[..., :2] = torch.tensor([8192, 1])

@@ -9,6 +9,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from ..split_kv.waiting import prefetch as prefetch_each
+
 
 @triton.jit
 def launch_next(DEPENDENT: tl.constexpr):
@@ -44,7 +46,4 @@ def prefetch_lines(starts, size):
     """Ask L2 for `size` bytes from each of `starts` [rows, 1] on, 1 KiB of each at a time."""
     offsets = tl.arange(0, 8)[None, :] * 128  # a cache line
     for first in range(0, size, 1024):
-        at = starts.to(tl.int64) + tl.minimum(first + offsets, size - 1)
-        tl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [at], tl.int32, False, 1
-        )
+        prefetch_each(starts.to(tl.int64), tl.minimum(first + offsets, size - 1))

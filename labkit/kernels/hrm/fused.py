@@ -207,11 +207,10 @@ class FusedOps(TorchOps):
 
 
 def _registers(tile: Tile) -> int | None:
-    """A thread's share of its SM's registers, for the tiles that ptxas must be told it.
-
-    Only then does it issue preloads together, or leave room for another persistent program.
-    """
-    if tile.persistent < 2 and (tile.tma or not tile.preload):
+    """A thread's share of its SM's registers, or None where ptxas may choose."""
+    preloads_into_registers = tile.preload and not tile.tma  # ptxas then issues the loads together
+    shares_its_sm = tile.persistent > 1  # and then leaves room for the other programs
+    if not (preloads_into_registers or shares_its_sm):
         return None
     threads = 32 * tile.warps * max(1, tile.persistent)
     return min(_MOST_REGISTERS, _REGISTERS_AN_SM // threads)

@@ -14,8 +14,8 @@ from .tuned import FEW_ROWS_PLANS, SUDOKU_PLAN
 _PAPER = (512, 8, 64, 1536)
 _SUDOKU = (256, 8, 32, 768)
 _SUDOKU_POSITIONS = 82  # 81 cells and the puzzle embedding
-_MANY_ROWS = 8192  # from here on, every kernel gives each SM several programs
-_MOST_KEYS = 128  # in one tile
+MANY_ROWS = 8192  # from here on, every kernel gives each SM several programs
+MOST_KEYS = 128  # in one tile
 _MOST_PRELOADED = 512  # inputs of a matmul whose weights are all read ahead
 _LONG_SUM = 1024  # inputs of a matmul
 _SMS = 132  # of an H100
@@ -30,7 +30,7 @@ def choose_plan(g: Geometry, batch: int, positions: int, itemsize: int, hopper: 
     model = (g.width, g.heads, g.head_width, g.mlp)
     rows = batch * positions
     is_sudoku = model == _SUDOKU and positions == _SUDOKU_POSITIONS and not g.mlp_t
-    if is_sudoku and rows >= _MANY_ROWS:
+    if is_sudoku and rows >= MANY_ROWS:
         return SUDOKU_PLAN
     large_enough = [most_rows for most_rows in FEW_ROWS_PLANS if most_rows >= rows]
     if model == _PAPER and large_enough:
@@ -41,7 +41,7 @@ def choose_plan(g: Geometry, batch: int, positions: int, itemsize: int, hopper: 
         return replace(plan, mlp_t=_mlp_t_tile(g, batch))
 
     heads = batch * g.heads
-    if positions > _MOST_KEYS:
+    if positions > MOST_KEYS:
         return replace(plan, attention=_long_attention(g, heads, positions))
     # A program per head computes a whole tile of positions, so it pays only if that is well filled.
     keys = power_of_two(positions, 16)
@@ -106,7 +106,7 @@ def _matmul(rows: int, outputs: int, inputs: int, has_residual: bool) -> Tile:
     if waves <= 1:
         return replace(large, stages=4)
     if has_residual:  # only a long sum repays the widest tile's longer store
-        is_long = rows >= _MANY_ROWS and inputs > _LONG_SUM and outputs % 256 == 0
+        is_long = rows >= MANY_ROWS and inputs > _LONG_SUM and outputs % 256 == 0
         return replace(large, n=256, stages=4) if is_long else replace(large, warps=4)
     if waves <= 2:  # two programs fit an SM
         return large
