@@ -91,7 +91,6 @@ class _TakesFileLists(click.Command):
     help="Give a puzzle at most this many ACT steps in training. 0 is the model's halt_max_steps.",
 )
 @click.option("--hints", default=0.0, help="Fill in up to this share of each puzzle's blanks.")
-@click.option("--label-smoothing", default=0.0, help="Spread this share of each label evenly.")
 @click.option("--halting-weight", default=0.5, help="Weigh the Q losses by this.")
 @click.option(
     "--slot-clip",

@@ -29,16 +29,14 @@ def act_losses(
     carry: Carry,
     outputs: Outputs,
     loss_type: str = "stablemax_cross_entropy",
-    label_smoothing: float = 0.0,
     halting_weight: float = 0.5,
 ) -> dict[str, Tensor]:
     """Return the losses of one ACT step, from the `carry` and `outputs` that the step gave.
 
     They are `lm_loss`, `q_halt_loss`, `q_continue_loss` and `total`, each summed over the slots.
     `q_continue_loss` is 0 where `outputs` has no target for it, as with a TRM's `no_ACT_continue`.
-    `loss_type` is `stablemax_cross_entropy` or `softmax_cross_entropy`. `label_smoothing` is the
-    share of each label that is spread over the whole vocabulary. `halting_weight` is that of the
-    two Q losses in `total`.
+    `loss_type` is `stablemax_cross_entropy` or `softmax_cross_entropy`. `halting_weight` is that
+    of the two Q losses in `total`.
     """
     if loss_type not in _LOG_PROBABILITIES:
         raise ValueError(f"loss_type must be one of {list(_LOG_PROBABILITIES)}, not {loss_type!r}")
@@ -48,8 +46,6 @@ def act_losses(
     counted = labels != IGNORED_LABEL
     log_p = _LOG_PROBABILITIES[loss_type](logits).transpose(1, 2)
     tokens = F.nll_loss(log_p, labels, ignore_index=IGNORED_LABEL, reduction="none")
-    if label_smoothing:
-        tokens = tokens.lerp(-log_p.mean(1) * counted, label_smoothing)
     lm = (tokens.sum(1) / counted.sum(1).clamp(min=1)).sum()
 
     solved = ((logits.argmax(-1) == labels) | ~counted).all(1)

@@ -44,7 +44,6 @@ class Recipe:
     average: float = 0.0  # the decay of the weights' moving average; 0 keeps the last weights
     act_steps: int = 0  # the most that a puzzle takes in training; 0 for the model's own limit
     hints: float = 0.0  # the greatest share of a puzzle's blanks that are filled in for it
-    label_smoothing: float = 0.0
     halting_weight: float = 0.5  # of the Q losses, beside the digits'
     slot_clip: float = 0.0  # the most that a slot's gradient may be, over the mean; 0 for no limit
 
@@ -60,7 +59,7 @@ class Recipe:
         for name in ("learning_rate", "weight_decay", "final_ratio", "halting_weight", "slot_clip"):
             if not 0 <= (value := getattr(self, name)) < 2**31:
                 raise ValueError(f"{name} must be at least 0 and below 2**31, not {value}")
-        for name in ("average", "hints", "label_smoothing"):
+        for name in ("average", "hints"):
             if not 0 <= (value := getattr(self, name)) < 1:
                 raise ValueError(f"{name} must be at least 0 and below 1, not {value}")
 

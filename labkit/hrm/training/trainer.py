@@ -119,9 +119,7 @@ class Trainer:
             puzzles = with_hints(puzzles, answers, recipe.hints)
         carry, outputs = self.model(self._carry, _batch(puzzles, answers))
         loss_type = f"{recipe.loss}_cross_entropy"
-        losses = act_losses(
-            carry, outputs, loss_type, recipe.label_smoothing, recipe.halting_weight
-        )
+        losses = act_losses(carry, outputs, loss_type, recipe.halting_weight)
         (losses["total"] / size).backward()
         self._optimizer.update()
         self.model.zero_grad()

@@ -1,5 +1,6 @@
 """The shipped model, from Python and from a shell."""
 
+import dataclasses
 import json
 import math
 import re
@@ -19,7 +20,7 @@ from labkit.hrm.sudoku.grids import to_array, to_texts
 from labkit.hrm.sudoku.halting import some_nearly_full
 from labkit.hrm.sudoku.solving import SHIPPED
 from labkit.hrm.training.data import unseen
-from labkit.hrm.training.recipe import sudoku_config
+from labkit.hrm.training.recipe import Recipe, sudoku_config
 
 
 def bank(grade):
@@ -73,8 +74,8 @@ def test_the_manuals_commands_are_those_that_made_it():
         typed = {name: x for name, x in given.items() if f"--{name.replace('_', '-')} " in command}
         recipe = (recipe or given | {"average": 0.999}) | typed  # the second continues the first
         arch |= {name: json.loads(value) for name, value in given["arch"]}
-        differing = {name for name, value in run["recipe"].items() if recipe.get(name) != value}
-        assert differing <= {"puzzles", "puzzles_hash", "from_hash"}
+        names = [field.name for field in dataclasses.fields(Recipe)]
+        assert [run["recipe"][name] for name in names] == [recipe[name] for name in names]
     assert model.config == sudoku_config(arch, "trm")
 
 

@@ -1,7 +1,6 @@
 """The optimisers, the training step, and `labkit train-hrm`."""
 
 import copy
-import functools
 import math
 import os
 import signal
@@ -15,13 +14,11 @@ import torch
 from safetensors.torch import load_file
 from sudoku_support import every_step, sample, texts
 from support import DEVICES
-from torch.nn.functional import cross_entropy
 
 from labkit.bench import relative_error
 from labkit.cli import hrm_training, main
 from labkit.cost import count
 from labkit.hrm import TRM, act_losses, load_checkpoint, solve
-from labkit.hrm.carry import Carry
 from labkit.hrm.checkpoint import Stored, checkpoint_bytes, read_checkpoint
 from labkit.hrm.sudoku.grids import UNITS, to_texts
 from labkit.hrm.sudoku.symmetry import augment, fingerprints
@@ -129,15 +126,6 @@ def test_only_a_slot_with_an_outsized_gradient_is_clipped():
     clip_slots(level, 2.0)
     level(1 * h).backward(torch.tensor([0.0, -1, 2, -17]).view_as(h))
     assert h.grad.flatten().tolist() == pytest.approx([0, -1, 2, -10])
-
-
-def test_label_smoothing_is_torchs():
-    labels, logits = torch.tensor([[3, -100, 5], [0, 1, 2]]), torch.randn(2, 3, 11)
-    carry = Carry(None, None, None, {"labels": labels})
-    outputs = {"logits": logits, "q_halt_logits": torch.zeros(2)}
-    ours = act_losses(carry, outputs, "softmax_cross_entropy", 0.2)["lm_loss"]
-    each = map(functools.partial(cross_entropy, label_smoothing=0.2), logits, labels)
-    torch.testing.assert_close(ours, sum(each))
 
 
 @pytest.mark.parametrize(("kind", "width", "heads"), [("trm", 128, 4), ("hrm", 256, 8)])
