@@ -52,7 +52,9 @@ class Trace:
 def some_nearly_full(puzzles: Grids, answers: Grids) -> Grids:
     """The `puzzles` [N, 81], of which every sixteenth is filled in but for up to three blanks.
 
-    Training has no such grids, so a model can be wrongly sure of them. The threshold must see them.
+    A model that was not trained on such grids can be wrongly sure of them, so its threshold must
+    see them.
+    
     """
     mixed = puzzles.copy()
     for turn, index in enumerate(range(15, len(puzzles), 16)):
