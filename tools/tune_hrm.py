@@ -118,8 +118,10 @@ def candidates(role, g, batch, length):
         return [Tile(k=k, warps=w, stages=stages, tma=tma) for w, (k, stages), tma in options]
     if role == "mlp_t":
         sizes = ((16, 4), (16, 8), (32, 4), (32, 8), (64, 4), (128, 4), (128, 8), (256, 8))
+        in_parts = [Tile(m=m, n=n, preload=True) for m, n in product((32, 64), (32, 64, 128))]
         options = product(sizes, ((32, 3), (32, 5), (64, 2), (64, 3), (64, 4)))
-        return [Tile(m=m, n=n, warps=w, stages=stages) for (m, w), (n, stages) in options]
+        whole = [Tile(m=m, n=n, warps=w, stages=stages) for (m, w), (n, stages) in options]
+        return whole + in_parts
     rows = batch * length
     outputs, inputs = {
         "qkv": (3 * g.width, g.width),

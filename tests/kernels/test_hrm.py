@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import (
@@ -98,7 +99,9 @@ def test_a_trms_steps_on_odd_shapes(hidden, prefix, positions, mlp_t, size, leng
     check_same_steps(model, on_kernels(model), size, steps=1)
 
 
-@pytest.mark.parametrize(("positions", "planned_for"), [(97, 1), (97, 384), (128, 1), (5, 384)])
+@pytest.mark.parametrize(
+    ("positions", "planned_for"), [(97, 1), (97, 8), (97, 384), (128, 1), (5, 384)]
+)
 def test_hoppers_mlp_t_tiles_with_a_pending_norm(positions, planned_for):
     if KERNEL_DEVICE.type == "cuda" and not is_hopper(KERNEL_DEVICE):
         pytest.skip("these tiles are for Hopper")
@@ -139,6 +142,41 @@ def test_attention_over_several_blocks_and_a_remainder(positions, planned_for):
     plan = choose_plan(PAPER, 1, 4096, 2, hopper=True)  # whose large matmuls interpret quickly
     tile = choose_plan(PAPER, planned_for, positions, 2, hopper=True).attention
     check_layer(PAPER, 2, positions, replace(plan, attention=tile))
+
+
+@pytest.mark.parametrize("gap", [0, 60, 100, 3000])
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+)
+def test_attention_where_a_key_outscores_those_that_set_the_shift(dtype, gap):
+    """Every third query gives key 70 a score that is about `gap` above all others."""
+    g, positions = Geometry(64, 1, 64, 64, vocab=32, prefix=0, eps=1e-5, theta=None), 150
+    x = torch.randn(2, positions, 64)
+    x[..., :2] = 0
+    x[1, ::3, 0] = x[1, 70, 1] = (8 * gap) ** 0.5
+    q, k, v = (torch.eye(64) for _ in range(3))
+    k[0, 0] = k[1, 1] = 0
+    k[0, 1] = 1
+    x, weight = x.flatten(0, 1).to(KERNEL_DEVICE, dtype), torch.cat([q, k, v]).to(KERNEL_DEVICE)
+    hopper = KERNEL_DEVICE.type == "cpu" or is_hopper(KERNEL_DEVICE)
+    plan = choose_plan(g, 64, positions, dtype.itemsize, hopper)
+    got = FusedOps(g, positions, plan).attend(Stream(x), weight.to(dtype), "")
+    expected = TorchOps(g, positions).attend(Stream(x.float()), weight, "")
+    assert got.isfinite().all()
+    tolerance = max(1e-4, 2 * torch.finfo(dtype).eps)
+    assert max(map(relative_error, got, expected)) < tolerance  # in every row
+
+
+@pytest.mark.gpu
+def test_swiglu_in_bfloat16_is_within_a_rounding_for_gates_of_every_size():
+    g = Geometry(64, 1, 64, 64, vocab=32, prefix=0, eps=1e-5, theta=None)
+    x = torch.linspace(-30, 30, 4096, device="cuda").view(64, 64).bfloat16()
+    x[:, 0] = 1
+    gate, up = torch.eye(64), torch.zeros(64, 64)
+    up[:, 0] = 1
+    weight, _ = pack_swiglu(torch.cat([gate, up]), gate, 64)
+    got = FusedOps(g, 64, default_plan(g, 2)).swiglu(Stream(x), weight.to(x), "")
+    torch.testing.assert_close(got.float(), F.silu(x.float()), rtol=2**-8 + 2**-11, atol=1e-4)
 
 
 @pytest.mark.parametrize(("positions", "theta"), [(64, 1e4), (82, 1e4), (50, None)])

@@ -1,6 +1,6 @@
 """Unmasked attention over the T positions of each batch slot, in two forms.
 
-`attention_kernel` reads a packed qkv [M, N * 3 * d] and takes any T, with an online softmax.
+`attention_kernel` reads a packed qkv [M, N * 3 * d] and takes any T, a block of keys at a time.
 `head_kernel` gives one program a whole head of one slot: it projects, rotates and attends without
 q, k or v leaving the SM, which saves a launch and 6 * M * D values of traffic. It needs T to fit
 one tile, and enough slots to fill the GPU.
@@ -26,10 +26,12 @@ from .device import (
     wait_for_previous,
 )
 
+_MOST_WEIGHT = tl.constexpr(2.0**96)  # times any value below 2**31, it stays within float32
+
 
 @triton.jit
 def _attend_first(q, k, v, KEYS: tl.constexpr, HEAD_DIM: tl.constexpr):
-    """Start the online softmax with the first KEYS of k and v. Scores are in base 2."""
+    """Start the softmax with the first KEYS of k and v. Scores are in base 2."""
     SCALE: tl.constexpr = LOG2_E * HEAD_DIM**-0.5
     scores = tl.dot(q, k.T, input_precision="ieee")  # [queries, keys]
     if k.shape[0] > KEYS:
@@ -40,15 +42,55 @@ def _attend_first(q, k, v, KEYS: tl.constexpr, HEAD_DIM: tl.constexpr):
 
 
 @triton.jit
-def _attend_more(q, k, v, acc, row_max, row_sum, HEAD_DIM: tl.constexpr):
-    """Go on with a whole block of keys."""
+def attend_queries(
+    qkv, blocks, out, first_row, head, first_query, trigger,
+    T: tl.constexpr, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, HEAD: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, ONLINE: tl.constexpr, DEPENDENT: tl.constexpr,
+):  # fmt: skip
+    """Attend from BM queries of one head of one slot, and return each one's sum of weights.
+
+    The last keys, which may not fill a block, go first in a tile of their own size. So the loop
+    needs no mask. Their maximum shifts all later scores, unless an ONLINE softmax moves it.
+    """
+    STRIDE: tl.constexpr = HEADS * 3 * HEAD
     SCALE: tl.constexpr = LOG2_E * HEAD_DIM**-0.5
-    scores = tl.dot(q, k.T, input_precision="ieee")
-    new_max = tl.maximum(row_max, tl.max(scores, 1) * SCALE)
-    p = tl.exp2(scores * SCALE - new_max[:, None])
-    rescale = tl.exp2(row_max - new_max)  # brings the sums so far to the new maximum
-    acc = tl.dot(p.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
-    return acc, new_max, row_sum * rescale + tl.sum(p, 1)
+    IN_BLOCKS: tl.constexpr = (T - 1) // BN * BN  # the keys that the loop takes
+    LAST_TILE: tl.constexpr = max(16, triton.next_power_of_2(T - IN_BLOCKS))
+    queries, channels = first_query + tl.arange(0, BM), tl.arange(0, HEAD)
+    column = head * 3 * HEAD  # of q; k is HEAD further, and v 2 HEAD
+    base = qkv + first_row.to(tl.int64) * STRIDE + column + channels
+    q = tl.load(base + tl.minimum(queries, T - 1)[:, None] * STRIDE)  # [BM, HEAD]
+    last = base + tl.minimum(IN_BLOCKS + tl.arange(0, LAST_TILE), T - 1)[:, None] * STRIDE
+    last_k, last_v = tl.load(last + HEAD), tl.load(last + 2 * HEAD)  # [LAST_TILE, HEAD]
+    tl.debug_barrier()
+    q, last_k, last_v = in_registers(q), in_registers(last_k), in_registers(last_v)
+    acc, shift, row_sum = _attend_first(q, last_k, last_v, T - IN_BLOCKS, HEAD_DIM)
+    sums = tl.zeros((BM, 8), tl.float32)  # columns that are eight apart share a thread
+    for first_key in range(0, IN_BLOCKS, BN):
+        if blocks is None:
+            block = base + tl.arange(0, BN)[:, None] * STRIDE + first_key * STRIDE
+            k, v = tl.load(block + HEAD), tl.load(block + 2 * HEAD)  # [BN, HEAD]
+        else:
+            k = blocks.load([first_row + first_key, column + HEAD])
+            v = blocks.load([first_row + first_key, column + 2 * HEAD])
+        scores = tl.dot(q, k.T, input_precision="ieee")
+        if ONLINE:
+            row_max = tl.maximum(shift, tl.max(scores, 1) * SCALE)
+            rescale = tl.exp2(shift - row_max)  # brings the sums so far to the new maximum
+            acc, row_sum, shift = acc * rescale[:, None], row_sum * rescale, row_max
+        p = tl.exp2(scores * SCALE - shift[:, None])
+        acc = tl.dot(p.to(v.dtype), v, acc, input_precision="ieee")
+        if ONLINE:
+            row_sum += tl.sum(p, 1)
+        else:
+            sums += tl.sum(tl.reshape(p, (BM, BN // 8, 8)), 1)
+    launch_next(trigger, AFTER_MATMUL, DEPENDENT)
+    if not ONLINE:
+        row_sum += tl.sum(sums, 1)
+    attended = acc * (1 / row_sum)[:, None]
+    offsets = (first_row + queries[:, None]).to(tl.int64) * (HEADS * HEAD) + head * HEAD + channels
+    tl.store(out + offsets, attended.to(out.dtype.element_ty), queries[:, None] < T)
+    return row_sum
 
 
 @triton.jit(do_not_specialize=["trigger", "backwards"])
@@ -59,40 +101,28 @@ def attention_kernel(
 ):  # fmt: skip
     """A program attends from BM queries of one head of one slot, to BN keys at a time.
 
-    The last keys, which may not fill a block, go first in a tile of their own size. So the loop
-    needs no mask. `blocks` is None, or a descriptor of qkv that lets the loop load by TMA.
+    `blocks` is None, or a descriptor of qkv that lets the loop load by TMA.
+
+    A softmax is the same under any shift of its scores, and the maximum only prevents overflow.
+    Tracking it takes a third of the loop's instructions. So a type with float32's range keeps its
+    first shift, and attends again with an online softmax only if the weights came near overflow.
     """
     QUERY_BLOCKS: tl.constexpr = (T + BM - 1) // BM
-    STRIDE: tl.constexpr = HEADS * 3 * HEAD
-    IN_BLOCKS: tl.constexpr = (T - 1) // BN * BN  # the keys that the loop takes
-    LAST_TILE: tl.constexpr = max(16, triton.next_power_of_2(T - IN_BLOCKS))
+    ONLINE: tl.constexpr = T <= BN or out.dtype.element_ty == tl.float16
     launch_next(trigger, AT_START, DEPENDENT)
     program = in_turn(tl.program_id(0), tl.num_programs(0), backwards)
     head = program // QUERY_BLOCKS % HEADS
     first_row = program // (QUERY_BLOCKS * HEADS) * T
-    queries = program % QUERY_BLOCKS * BM + tl.arange(0, BM)
-    channels = tl.arange(0, HEAD)
-    column = head * 3 * HEAD  # of q; k is HEAD further, and v 2 HEAD
-    base = qkv + first_row.to(tl.int64) * STRIDE + column + channels
+    first_query = program % QUERY_BLOCKS * BM
     wait_for_previous(trigger, DEPENDENT)
-    q = tl.load(base + tl.minimum(queries, T - 1)[:, None] * STRIDE)  # [BM, HEAD]
-    last = base + tl.minimum(IN_BLOCKS + tl.arange(0, LAST_TILE), T - 1)[:, None] * STRIDE
-    last_k, last_v = tl.load(last + HEAD), tl.load(last + 2 * HEAD)  # [LAST_TILE, HEAD]
-    tl.debug_barrier()
-    q, last_k, last_v = in_registers(q), in_registers(last_k), in_registers(last_v)
-    acc, row_max, row_sum = _attend_first(q, last_k, last_v, T - IN_BLOCKS, HEAD_DIM)
-    for first_key in range(0, IN_BLOCKS, BN):
-        if blocks is None:
-            block = base + tl.arange(0, BN)[:, None] * STRIDE + first_key * STRIDE
-            k, v = tl.load(block + HEAD), tl.load(block + 2 * HEAD)  # [BN, HEAD]
-        else:
-            k = blocks.load([first_row + first_key, column + HEAD])
-            v = blocks.load([first_row + first_key, column + 2 * HEAD])
-        acc, row_max, row_sum = _attend_more(q, k, v, acc, row_max, row_sum, HEAD_DIM)
-    launch_next(trigger, AFTER_MATMUL, DEPENDENT)
-    attended = acc * (1 / row_sum)[:, None]
-    offsets = (first_row + queries[:, None]).to(tl.int64) * (HEADS * HEAD) + head * HEAD + channels
-    tl.store(out + offsets, attended.to(out.dtype.element_ty), queries[:, None] < T)
+    row_sum = attend_queries(qkv, blocks, out, first_row, head, first_query, trigger,
+                             T, HEADS, HEAD_DIM, HEAD, BM, BN, ONLINE, DEPENDENT)  # fmt: skip
+    if not ONLINE:  # noqa: SIM102 - the first test is at compile time, the second at run time
+        if tl.max(row_sum) > _MOST_WEIGHT:
+            # Through copies, or the first pass would hold its addresses in registers for this one.
+            place = in_registers(first_row), in_registers(head), in_registers(first_query)
+            attend_queries(qkv, blocks, out, *place, trigger,
+                           T, HEADS, HEAD_DIM, HEAD, BM, BN, True, DEPENDENT)  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["pending", "trigger", "backwards"])

@@ -106,8 +106,20 @@ def times_sigmoid(factor, x):
 
 
 @triton.jit
-def silu(x):
-    return times_sigmoid(x, x)
+def silu(x, scale, dtype: tl.constexpr):
+    """silu(x * scale), as exactly as a result in dtype needs it.
+
+    The GPU's tanh is one instruction, and is good to 11 bits. That is enough for bfloat16's 8.
+    """
+    if COMPILED and dtype == tl.bfloat16:
+        half = x * (0.5 * scale)
+        tanh = tl.inline_asm_elementwise(
+            "tanh.approx.f32 $0, $1;", "=f,f", [half], dtype=tl.float32, is_pure=True, pack=1
+        )
+        y = tl.fma(half, tanh, half)
+    else:
+        y = times_sigmoid(x * scale, x * scale)
+    return y
 
 
 @triton.jit

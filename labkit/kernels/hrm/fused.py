@@ -15,12 +15,13 @@ from .attention import attention_kernel, head_kernel
 from .edges import begin_kernel, combine_kernel, read_out_kernel
 from .layout import MLP_T_MOST_POSITIONS, EdgeWeights, Geometry, Slots, Stream
 from .linear import linear_kernel
-from .mlp_t import mlp_t_kernel
+from .mlp_t import mlp_t_kernel, mlp_t_sum_kernel
 from .reference import TorchOps
 from .tiles import Plan, Tile
 
 _FEW_ROWS = 1024  # up to here, the kernels around the levels take small tiles, to use more SMs
 _READ_OUT_TILE_BYTES = 16384  # of the heads' weights, in one step of the loop
+_SUMMED_CHANNELS = 8  # of mlp_t's parts, in one program; they fill a sector of L2
 _REGISTERS_AN_SM = 65536
 _MOST_REGISTERS = 255  # of one thread
 
@@ -96,6 +97,7 @@ class FusedOps(TorchOps):
             attention_kernel, (programs,), qkv, blocks, out, tile.trigger,
             T=self.positions, HEADS=g.heads, HEAD_DIM=g.head_dim, HEAD=g.head_width,
             BM=tile.m, BN=tile.n, num_warps=tile.warps, num_stages=tile.stages,
+            maxnreg=tile.registers or None,
         )  # fmt: skip
         return out
 
@@ -104,13 +106,22 @@ class FusedOps(TorchOps):
             return super().mlp_t(h, gate_up, down, policy)  # on cuBLAS
         g, tile, out = self.geometry, self.plan.mlp_t, torch.empty_like(h.values)
         assert tile is not None
+        channels = len(out) // self.positions * g.width  # of all slots
+        count = g.mlp_t // tile.n if tile.preload else 1
+        parts = out.new_empty(count, *out.shape, dtype=torch.float32) if tile.preload else out
+        sizes = {"T": self.positions, "WIDTH": g.width, "EPS": g.eps, "BT": len(down)}
         self.launch(
-            mlp_t_kernel, (len(out) // self.positions * (g.width // tile.m),),
-            h.values, _squares(h), gate_up, down, out, int(h.squares is not None), tile.trigger,
-            T=self.positions, WIDTH=g.width, INNER=g.mlp_t, EPS=g.eps, PARTIALS=self.plan.partials,
-            BT=len(down), BM=tile.m, BN=tile.n, PREFETCH=self._prefetches(policy), POLICY=policy,
+            mlp_t_kernel, (channels // tile.m, count),
+            h.values, _squares(h), gate_up, down, parts, int(h.squares is not None), tile.trigger,
+            INNER=g.mlp_t, PARTIALS=self.plan.partials, BM=tile.m, BN=tile.n, IN_PARTS=tile.preload,
+            PREFETCH=self._prefetches(policy), POLICY=policy, **sizes,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
+        if tile.preload:
+            grid = (channels // _SUMMED_CHANNELS,)
+            self.launch(
+                mlp_t_sum_kernel, grid, parts, out, PARTS=count, BM=_SUMMED_CHANNELS, **sizes
+            )
         return Stream(out)
 
     def swiglu(self, h: Stream, weight: Tensor, policy: str) -> Tensor:

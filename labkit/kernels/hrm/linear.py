@@ -31,7 +31,7 @@ from .device import (
 
 
 @triton.jit
-def _load_chunk(
+def load_chunk(
     source, first, last, k, ROWS: tl.constexpr, K: tl.constexpr, BK: tl.constexpr,
     MODE: tl.constexpr, SPLIT: tl.constexpr, POLICY: tl.constexpr,
 ):  # fmt: skip
@@ -55,14 +55,14 @@ def _load_all_chunks(
     """Every chunk of ROWS rows, all requested before any is used."""
     chunks = ()
     for k in tl.static_range(0, K, BK):
-        chunks += (_load_chunk(source, first, last, k, ROWS, K, BK, MODE, SPLIT, POLICY),)
+        chunks += (load_chunk(source, first, last, k, ROWS, K, BK, MODE, SPLIT, POLICY),)
     if MODE != "tma":
         tl.debug_barrier()
     return chunks
 
 
 @triton.jit
-def _accumulate(acc, x, w, SWAP: tl.constexpr, SPLIT: tl.constexpr):
+def accumulate(acc, x, w, SWAP: tl.constexpr, SPLIT: tl.constexpr):
     """acc + x @ w.T, where acc is [SPLIT, BM, BN], or [BN, BM] with SWAP, or else [BM, BN]."""
     if SPLIT > 1:
         acc = tl.dot(x, tl.permute(w, (0, 2, 1)), acc, input_precision="ieee")
@@ -74,7 +74,7 @@ def _accumulate(acc, x, w, SWAP: tl.constexpr, SPLIT: tl.constexpr):
 
 
 @triton.jit
-def _sum_parts(acc):
+def sum_parts(acc):
     """[SPLIT, BM, BN] -> [BM, BN] through shared memory once, where tl.sum would also shuffle."""
     BM: tl.constexpr = acc.shape[1]
     BN: tl.constexpr = acc.shape[2]
@@ -87,7 +87,7 @@ def _sum_parts(acc):
 
 
 @triton.jit
-def _load_skip(residual, rows, n0, N: tl.constexpr, BN: tl.constexpr, EPILOGUE: tl.constexpr):
+def load_skip(residual, rows, n0, N: tl.constexpr, BN: tl.constexpr, EPILOGUE: tl.constexpr):
     """The skip connection [BM, BN], or a stand-in for the epilogues that have none."""
     skip = rows
     if EPILOGUE == "residual":
@@ -96,7 +96,7 @@ def _load_skip(residual, rows, n0, N: tl.constexpr, BN: tl.constexpr, EPILOGUE: 
 
 
 @triton.jit
-def _epilogue(
+def store_tile(
     acc, scale, skip, out, out_squares, m0, n0, M, positions,
     N: tl.constexpr, EPILOGUE: tl.constexpr, HIDDEN: tl.constexpr, HEAD_DIM: tl.constexpr,
     HEAD: tl.constexpr, LOG2_THETA: tl.constexpr, PARTIALS: tl.constexpr, MODE: tl.constexpr,
@@ -105,21 +105,22 @@ def _epilogue(
     BM: tl.constexpr = acc.shape[0]
     BN: tl.constexpr = acc.shape[1]
     SHRINK: tl.constexpr = 2 if EPILOGUE == "swiglu" else 1
+    dtype: tl.constexpr = out.dtype if MODE == "tma" else out.dtype.element_ty
     rows = (m0 + tl.arange(0, BM)).to(tl.int64)
     if EPILOGUE == "residual":
         y = tl.fma(skip.to(tl.float32), scale, acc)  # as one step, `skip` changes layout in 16 bits
     elif EPILOGUE == "swiglu":
         gate, up = halves(acc)
-        y = silu(gate * scale) * (up * scale)
+        y = silu(gate, scale, dtype) * (up * scale)
     elif EPILOGUE == "rotary":
         y = rotate(acc * scale, (m0 + tl.arange(0, BM)) % positions, n0, HEAD_DIM, HEAD, LOG2_THETA)
     else:
         y = acc * scale
     if MODE == "tma":
-        out.store([m0, n0 // SHRINK], y.to(out.dtype))
+        out.store([m0, n0 // SHRINK], y.to(dtype))
     else:
         offsets = rows[:, None] * (N // SHRINK) + n0 // SHRINK + tl.arange(0, BN // SHRINK)
-        tl.store(out + offsets, y.to(out.dtype.element_ty), rows[:, None] < M)
+        tl.store(out + offsets, y.to(dtype), rows[:, None] < M)
     if EPILOGUE == "residual":
         partial = tl.sum(y * y, 1) / HIDDEN
         # The tile writes its own partial sum, and zeros to its share of those that no tile owns.
@@ -162,13 +163,13 @@ def linear_kernel(
             partials = load_squares(squares, rows, PARTIALS)
             acc = tl.zeros((BM, BN), tl.float32)
             for k in range(K // BK):
-                x_tile = _load_chunk(x, m, M - 1, k * BK, BM, K, BK, MODE, 1, "")
-                w_tile = _load_chunk(w, n, N - 1, k * BK, BN, K, BK, MODE, 1, POLICY)
-                acc = _accumulate(acc, x_tile, w_tile, False, 1)
-            skip = _load_skip(residual, rows, n, N, BN, EPILOGUE)  # held any longer, it would spill
+                x_tile = load_chunk(x, m, M - 1, k * BK, BM, K, BK, MODE, 1, "")
+                w_tile = load_chunk(w, n, N - 1, k * BK, BN, K, BK, MODE, 1, POLICY)
+                acc = accumulate(acc, x_tile, w_tile, False, 1)
+            skip = load_skip(residual, rows, n, N, BN, EPILOGUE)  # held any longer, it would spill
             scale = row_scale(partials, pending, EPS)
-            _epilogue(acc, scale, skip, out, out_squares, m, n, M, positions,
-                      N, EPILOGUE, HIDDEN, HEAD_DIM, HEAD, LOG2_THETA, PARTIALS, MODE)  # fmt: skip
+            store_tile(acc, scale, skip, out, out_squares, m, n, M, positions,
+                       N, EPILOGUE, HIDDEN, HEAD_DIM, HEAD, LOG2_THETA, PARTIALS, MODE)  # fmt: skip
         launch_next(trigger, AFTER_MATMUL, DEPENDENT)
     else:
         if PRELOAD:  # the weights do not depend on the kernel before
@@ -176,7 +177,7 @@ def linear_kernel(
         wait_for_previous(trigger, DEPENDENT)
         rows = tl.minimum(m0 + tl.arange(0, BM), M - 1).to(tl.int64)
         partials = load_squares(squares, rows, PARTIALS)
-        skip = _load_skip(residual, rows, n0, N, BN, EPILOGUE)
+        skip = load_skip(residual, rows, n0, N, BN, EPILOGUE)
         if SPLIT > 1:
             acc = tl.zeros((SPLIT, BM, BN), tl.float32)
         elif SWAP:
@@ -189,19 +190,19 @@ def linear_kernel(
             if MODE != "tma" and (SWAP or SPLIT > 1 or BM < 64):
                 x_tiles = [in_registers(chunk) for chunk in x_tiles]
             for i in tl.static_range(K // BK):
-                acc = _accumulate(acc, x_tiles[i], w_tiles[i], SWAP, SPLIT)
+                acc = accumulate(acc, x_tiles[i], w_tiles[i], SWAP, SPLIT)
         else:
             for k in range(K // BK):
-                x_tile = _load_chunk(x, m0, M - 1, k * BK, BM, K, BK, MODE, SPLIT, "")
-                w_tile = _load_chunk(w, n0, N - 1, k * BK, BN, K, BK, MODE, SPLIT, POLICY)
-                acc = _accumulate(acc, x_tile, w_tile, SWAP, SPLIT)
+                x_tile = load_chunk(x, m0, M - 1, k * BK, BM, K, BK, MODE, SPLIT, "")
+                w_tile = load_chunk(w, n0, N - 1, k * BK, BN, K, BK, MODE, SPLIT, POLICY)
+                acc = accumulate(acc, x_tile, w_tile, SWAP, SPLIT)
             scale = row_scale(partials, pending, EPS)
         launch_next(trigger, AFTER_MATMUL, DEPENDENT)
         if SPLIT > 1:
-            y = _sum_parts(acc)
+            y = sum_parts(acc)
         elif SWAP:
             y = acc.T
         else:
             y = acc
-        _epilogue(y, scale, skip, out, out_squares, m0, n0, M, positions,
-                  N, EPILOGUE, HIDDEN, HEAD_DIM, HEAD, LOG2_THETA, PARTIALS, MODE)  # fmt: skip
+        store_tile(y, scale, skip, out, out_squares, m0, n0, M, positions,
+                   N, EPILOGUE, HIDDEN, HEAD_DIM, HEAD, LOG2_THETA, PARTIALS, MODE)  # fmt: skip

@@ -117,10 +117,12 @@ def _long_attention(g: Geometry, heads: int, positions: int) -> Tile:
 
 
 def _mlp_t_tile(g: Geometry, batch: int) -> Tile:
-    """Every program reads all the weights, so only an idle GPU is worth fewer channels."""
+    """Idle SMs share the hidden units. Otherwise every program reads all the weights."""
     programs = batch * g.width // 64
-    channels = 16 if programs <= _SMS // 8 else 64
-    return Tile(m=channels, n=64, stages=3 if programs <= _SMS else 2)
+    for units in (64, 128):
+        if programs * (g.mlp_t // units) <= _SMS:
+            return Tile(m=64, n=units, preload=True)
+    return Tile(m=64, n=64, stages=3 if programs <= _SMS else 2)
 
 
 def _whole_head(keys: int, programs: int) -> Tile:
