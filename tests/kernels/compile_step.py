@@ -12,9 +12,10 @@ import torch
 from labkit.hrm import HRM, TRM, MemoryTierManager, TieredHRM, tiered, tiers
 from labkit.kernels.hrm.fused import FusedOps
 from labkit.kernels.offline import compiling_for
+from labkit_studies.hrm_tiering.on_chip import on_chip_step
 
 capability, batch_size, length = map(int, sys.argv[1:4])
-mlp_t = sys.argv[4] == "True"
+kind = sys.argv[4]  # hrm, trm_mlp, or on_chip for a TRM on that kernel
 facts = []
 
 
@@ -37,9 +38,10 @@ tiered.runs_triton = lambda device: True
 tiered.is_hopper = tiers.is_hopper = lambda device: capability == 90
 shape = {"seq_len": length, "vocab_size": 11, "puzzle_emb_ndim": 512}
 shape |= {"H_layers": 1, "L_layers": 1, "H_cycles": 1, "L_cycles": 1}
-model = TRM(shape | {"mlp_t": True}) if mlp_t else HRM(shape)
+model = HRM(shape) if kind == "hrm" else TRM(shape | {"mlp_t": kind == "trm_mlp"})
 model = TieredHRM(model, tiers=MemoryTierManager(model, sram_bytes=2**30))
 batch = {"inputs": torch.zeros(batch_size, length, dtype=torch.int32)}
 batch["puzzle_identifiers"] = batch["inputs"][:, 0]
-model(model.initial_carry(batch), batch)
+step = on_chip_step(model, batch) if kind == "on_chip" else model
+step(model.initial_carry(batch), batch)
 print(json.dumps(facts))

@@ -7,9 +7,9 @@ from support import python
 pytest.importorskip("triton")
 
 
-def compiled(capability, batch_size, length, mlp_t=False):
+def compiled(capability, batch_size, length, kind="hrm"):
     program = Path(__file__).with_name("compile_step.py")
-    done = python(program, capability, batch_size, length, mlp_t, env={"TRITON_INTERPRET": "0"})
+    done = python(program, capability, batch_size, length, kind, env={"TRITON_INTERPRET": "0"})
     assert done.returncode == 0, done.stderr[-3000:]
     return json.loads(done.stdout)
 
@@ -24,8 +24,14 @@ def test_on_hopper_every_weight_read_carries_its_tiers_policy(batch_size, length
     assert max(kernel["shared"] for kernel in kernels) <= 227 * 1024
 
 
-def test_on_hopper_a_trm_keeps_its_one_level_and_mlp_t_waits_before_it_stores():
-    _, *kernels = compiled(90, 32, 81, mlp_t=True)
+def test_the_kernel_that_holds_a_trms_weights_fits_an_sm():
+    (kernel,) = (k for k in compiled(90, 1, 81, "on_chip") if k["name"] == "on_chip_kernel")
+    assert (32 + 64) * 1024 < kernel["shared"] <= 227 * 1024  # over its share of two matrices
+
+
+@pytest.mark.parametrize("batch_size", [1, 32])
+def test_on_hopper_a_trm_keeps_its_one_level_and_mlp_t_waits_before_it_stores(batch_size):
+    _, *kernels = compiled(90, batch_size, 81, "trm_mlp")
     reading = [(k["name"], *k["policies"]) for k in kernels if k["policies"]]
     block = [("mlp_t_kernel", "evict_last"), *[("linear_kernel", "evict_last")] * 2]
     assert reading == 2 * block

@@ -175,6 +175,8 @@ def test_every_suite_runs_with_a_trm_on_the_ladder(trm_run):
     text = (trm_run.folder / "findings.md").read_text()
     assert "2 layers and 2×1 cycles of TRM with mlp_t" in text
     assert "cannot tell what L2 residency buys a TRM" in text
+    (on_chip,) = trm_run.results.query("variant == 'on_chip'").itertuples()
+    assert (on_chip.model, on_chip.status) == ("trm", "unsupported")
     assert "would favour the L level" not in text
 
 
@@ -207,6 +209,17 @@ def test_the_findings_on_residency_report_either_answer(trm_run, changes, verdic
     run = as_on_an_h100(trm_run, **changes)
     (text,) = findings.sentences(Results(run), papers.sentences(run))
     assert verdict in text
+
+
+@pytest.mark.gpu
+def test_the_kernel_on_the_chip_passes_the_ladders_check():
+    model = models.paper_model("trm", 81, "full", 0)
+    try:
+        checked = check_variant("on_chip", model, random_batch(model, 1), torch.device("cuda"))
+    except bench.Unsupported as reason:
+        assert "Hopper" in str(reason)
+    else:
+        assert 0 < checked.error < 0.05
 
 
 @pytest.mark.gpu

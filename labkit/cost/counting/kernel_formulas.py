@@ -99,6 +99,14 @@ def _hrm_mlp_t(a: Launch) -> Work:
     return 6 * a.x.numel() * a.INNER, tensor_bytes((a.x, a.out, a.gate_up, a.down))
 
 
+def _hrm_on_chip(a: Launch) -> Work:
+    """Every level call of one slot. The weights, both states and x are read once."""
+    weights, sizes = (a.w_qkv, a.w_out, a.w_gate_up, a.w_down), a.G
+    attention = 4 * sizes.blocks * sizes.positions * sizes.width  # for each position
+    flops = a.calls * sizes.positions * (2 * sum(w.numel() for w in weights) + attention)
+    return flops, tensor_bytes(weights) + 5 * tensor_bytes(a.x)  # and both states are written
+
+
 def _hrm_swiglu_backward(a: Launch) -> Work:
     """Three products: gate and up again, and the gradient of the hidden layer."""
     return 6 * a.M * a.D * a.INNER, tensor_bytes(vars(a))
@@ -147,6 +155,8 @@ KERNEL_FORMULAS: dict[str, Callable[[Launch], Work]] = {
     "labkit.kernels.hrm.attention.attention_kernel": _hrm_attention,
     "labkit.kernels.hrm.attention.head_kernel": _hrm_head,
     "labkit.kernels.hrm.mlp_t.mlp_t_kernel": _hrm_mlp_t,
+    "labkit.kernels.hrm.mlp_t.mlp_t_sum_kernel": _each_tensor_once,
+    "labkit.kernels.hrm.on_chip.on_chip_kernel": _hrm_on_chip,
     "labkit.kernels.hrm.backward.norm_backward_kernel": _each_tensor_once,
     "labkit.kernels.hrm.backward.swiglu_backward_kernel": _hrm_swiglu_backward,
     "labkit.kernels.hrm.backward.head_backward_kernel": _hrm_head_backward,

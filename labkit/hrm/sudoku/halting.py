@@ -54,7 +54,6 @@ def some_nearly_full(puzzles: Grids, answers: Grids) -> Grids:
 
     A model that was not trained on such grids can be wrongly sure of them, so its threshold must
     see them.
-    
     """
     mixed = puzzles.copy()
     for turn, index in enumerate(range(15, len(puzzles), 16)):

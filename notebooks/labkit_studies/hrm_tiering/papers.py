@@ -77,14 +77,16 @@ def tables(run: Run) -> Iterator[tuple[str, pd.DataFrame, str]]:
             "The median time of one ACT step on the same kernels, where each level call reads its "
             "own copy of the weights (evicted), and where all read one copy (resident)."
         )
-        table = _table(run, "residency", "residency_gain", "Gain")
+        if len(run.rows("on_chip_gain")):
+            what += " On chip, one kernel keeps the weights in the SMs for the whole step."
+        table = _table(run, "residency", "residency_gain", "Gain of resident")
         yield "residency", table, paragraph(what, _setting(run))
 
 
 def sentences(run: Run) -> list[str]:
     """A paragraph on the speed-ups and one on a TRM's residency, where the run has the rows."""
     speedups = _speedup(run, "paper_shapes"), _by_model(run), _speedup(run, "unseen_shapes")
-    found = [paragraph(*speedups), paragraph(_residency(run), _bound(run))]
+    found = [paragraph(*speedups), paragraph(_residency(run), _bound(run), _on_chip(run))]
     found = [text for text in found if text]
     return [*found[:-1], paragraph(found[-1], _setting(run))] if found else []
 
@@ -100,8 +102,10 @@ def numbers(run: Run) -> dict[str, float]:
             found[f"{prefix}_shapes"] = len(speedups)
     if len(gains := _residency_gains(run)):
         found["residency_gain"] = geomean(gains["value"])
-    if len(bounds := on_chip_bounds(run)):
-        found["on_chip_bound"] = bounds.max()
+    if "trm" in (bounds := on_chip_bounds(run)):
+        found["on_chip_bound"] = bounds["trm"]
+    if len(gains := run.rows("on_chip_gain")):
+        found["on_chip_gain"] = geomean(gains["value"])
     return found
 
 
@@ -210,6 +214,19 @@ def _bound(run: Run) -> str:
         f"bound allows it {_BARRIER_US} µs for each barrier, with the reading of other SMs' "
         f"results, its arithmetic at {_FLOP_PER_US / 1e6:.0f} TFLOP/s, and nothing else. Both "
         f"figures were measured on an H100, apart from this run. {verdict}"
+    )
+
+
+def _on_chip(run: Run) -> str:
+    gains = run.rows("on_chip_gain")
+    if gains.empty:
+        return ""
+    where: dict[str, Any] = {"suite": "residency", "model": "trm", "batch_size": 1}
+    built, fused = (run.value("latency", variant=v, **where) for v in ("on_chip", "resident"))
+    return (
+        f"labkit has such a kernel for {label('trm')}. A step on it takes {grouped(built)} µs, "
+        f"against {grouped(fused)} µs on the fused kernels, so it is "
+        f"{gains['value'].iloc[0]:.2f}× as fast."
     )
 
 

@@ -23,7 +23,7 @@ from labkit.results import Row
 from .parity import check_variant
 from .variants import Tensors, Variant
 
-_BARRIERS_A_BLOCK = {"attention": 5, "mlp_t": 3}  # one after each kernel that it has now
+_BARRIERS_A_BLOCK = {"attention": 5, "mlp_t": 4}  # one after each kernel that it has at batch 1
 
 
 def residency_steps(model: RecursiveModel, batch: Tensors, device: torch.device) -> dict[str, Work]:

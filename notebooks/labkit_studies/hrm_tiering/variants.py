@@ -24,6 +24,8 @@ from labkit.hrm import (
     compiled_step,
 )
 
+from .on_chip import on_chip_step
+
 Tensors = dict[str, Tensor]  # a batch, or a step's outputs
 Step = Callable[..., tuple[Carry, Tensors]]  # of a carry and a batch
 
@@ -38,6 +40,7 @@ LADDER = {
     "tiered": "L2 residency hints: L weights evicted last, H weights first",
     "l2_bound": "every block shares one block's weights, so that all of them fit L2",
 }
+ON_CHIP = "on_chip"  # beside the ladder: one kernel that keeps a TRM's weights in the SMs
 _BASELINES = ("compiled", "cuda_graph", "bf16_weights", "eager")  # the strongest first
 _ON_ANY_DEVICE = ("eager", "bf16_weights", "tiered")
 
@@ -142,20 +145,20 @@ def reference_model(name: str, model: RecursiveModel) -> RecursiveModel:
 
 def check_support(name: str, device: torch.device) -> None:
     """Raises `Unsupported`, with the reason, where `device` cannot run this rung."""
-    if name not in LADDER:
+    if name not in (*LADDER, ON_CHIP):
         raise ValueError(f"unknown variant {name!r}; the ladder is {', '.join(LADDER)}")
     if name not in _ON_ANY_DEVICE and device.type != "cuda":
         raise Unsupported("needs an NVIDIA GPU")
     if name in ("fused", "l2_bound") and not runs_triton(device):
         raise Unsupported("needs Triton, on an NVIDIA GPU from Ampere on")
-    if name == "dependent_launch" and not is_hopper(device):
+    if name in ("dependent_launch", ON_CHIP) and not is_hopper(device):
         raise Unsupported("needs a Hopper GPU")
 
 
 def build_variant(
     name: str, model: RecursiveModel, batch: Tensors, device: torch.device
 ) -> Variant:
-    """Build a rung of `LADDER` on `device` from a copy of `model`, or raise `Unsupported`."""
+    """Build the variant `name` on `device` from a copy of `model`, or raise `Unsupported`."""
     check_support(name, device)
     model = reference_model(name, model)
     batch = {key: value.to(device) for key, value in batch.items()}
@@ -163,13 +166,14 @@ def build_variant(
         return _baseline(name, model, batch, device)
     tiers = MemoryTierManager(model, hints=name == "tiered")
     tiered = TieredHRM(model, tiers=tiers, dependent_launch=name != "fused").to(device)
+    step = on_chip_step(tiered, batch) if name == ON_CHIP else None
     return Variant(
         model=tiered,
         batch=batch,
         carry=tiered.initial_carry(batch),
         graphed=device.type == "cuda",
-        device_step=tiered.step,
-        caller_step=tiered,
+        device_step=step or tiered.step,
+        caller_step=step or tiered,
     )
 
 

@@ -23,6 +23,7 @@ LABELS = {
     "trm_mlp": "TRM with mlp_t",
     "evicted": "evicted",
     "resident": "resident",
+    "on_chip": "on chip",
 }
 # In a sentence.
 _PHRASES = {
