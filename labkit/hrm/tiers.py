@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..hardware.device import is_hopper, l2_bytes
 from ..kernels.hrm.layout import MLP_T_MOST_POSITIONS, EdgeWeights, LayerWeights
+from ..kernels.hrm.plans import choose_plan
 from .layers import Block
 from .model import RecursiveModel
 from .packing import geometry_of, pack_block, pack_edges
@@ -101,9 +102,8 @@ class MemoryTierManager:
         # A block holds its input and its residual stream, and the larger of its two halves' own:
         # q, k, v and the attended values, or the MLP's hidden layer and its result.
         mixing = column_bytes * 4 * g.heads_width
-        if config.mlp_t:  # its gate and up leave the chip only where the kernel cannot run
-            in_memory = config.positions > MLP_T_MOST_POSITIONS
-            mixing = batch_size * g.width * 2 * g.mlp_t * config.dtype.itemsize if in_memory else 0
+        if config.mlp_t:
+            mixing = self._mlp_t_scratch(batch_size)
         scratch = 2 * state + max(mixing, column_bytes * (g.mlp + g.width))
         block = self._arenas["sram"][0].nbytes
         edges = sum(tensor.nbytes for tensor in self._edges if tensor is not None)
@@ -127,6 +127,16 @@ class MemoryTierManager:
                 transfer_in_bytes=H_calls * state,
             ),
         }
+
+    def _mlp_t_scratch(self, batch_size: int) -> int:
+        """The bytes that `mlp_t` writes to memory, apart from its result."""
+        config, g = self._config, geometry_of(self._config)
+        channels, itemsize = batch_size * g.width, config.dtype.itemsize
+        if config.positions > MLP_T_MOST_POSITIONS:  # torch stores its gate and up
+            return channels * 2 * g.mlp_t * itemsize
+        tile = choose_plan(g, batch_size, config.positions, itemsize, is_hopper(self._device)).mlp_t
+        parts = g.mlp_t // tile.n if tile and tile.preload else 0
+        return parts * channels * config.positions * torch.float32.itemsize
 
     def _holds(self, model: RecursiveModel) -> bool:
         """Whether these tiers were made from `model`'s config and its present weights."""

@@ -239,3 +239,12 @@ def test_a_trm_has_one_tier_of_blocks_which_both_levels_keep_in_l2(monkeypatch):
 def test_stages_refuse_a_length_that_the_weights_do_not_have(changes):
     with pytest.raises(ValueError, match="seq_len=9"):
         TieredHRM(random_model(TRM, **changes)).stages(1, 10)
+
+
+def test_the_scratch_of_mlp_t_counts_its_parts_where_it_is_split(monkeypatch):
+    pretend_h100_cache(monkeypatch)
+    sizes = PAPER | {"L_layers": 1, "seq_len": 81, "puzzle_emb_ndim": 512}
+    manager = MemoryTierManager(random_model(TRM, **sizes, mlp_t=True))
+    state = 97 * 512 * 2
+    assert manager.usage(1, 81)["sram"].scratch_bytes == 2 * state + 8 * 2 * state
+    assert manager.usage(16, 81)["sram"].scratch_bytes == 16 * (2 * state + 4 * state)

@@ -22,6 +22,7 @@ facts = []
 def start(self, kernel, grid, args, options):
     with compiling_for(capability):
         compiled = kernel.warmup(*args, grid=grid, **options)
+    assert not any(isinstance(argument, tuple) for argument in args)  # Triton 3.6 cannot launch it
     ptx = re.sub(r"//.*", "", compiled.asm["ptx"])
     before, waits, _ = ptx.partition("griddepcontrol.wait")
     facts.append({

@@ -21,13 +21,13 @@ from labkit_studies.hrm_tiering.on_chip import on_chip_step
 NARROW = {"hidden_size": 128, "num_heads": 2, "L_layers": 2, "expansion": 1, "puzzle_emb_ndim": 0}
 
 
-def on_chip(kind=TRM, size=1, **changes):
+def on_chip(kind=TRM, size=1, partials=32, **changes):
     """float16, since the interpreter cannot multiply bfloat16."""
     if KERNEL_DEVICE.type == "cuda" and not is_hopper(KERNEL_DEVICE):
         pytest.skip("this kernel is for Hopper")
     model = random_model(kind, **NARROW | changes, forward_dtype="float16").to(KERNEL_DEVICE)
     tiered, g = TieredHRM(model), geometry_of(model.config)
-    plan = replace(default_plan(g, 2), partials=32)
+    plan = replace(default_plan(g, 2), partials=partials)
     tiered.operations = lambda batch, positions: FusedOps(g, positions, plan)
     batch = random_batch(model, size)
     step, carry = on_chip_step(tiered, batch), tiered.initial_carry(batch)
@@ -69,7 +69,14 @@ def test_its_flops_are_counted():
 
 @pytest.mark.parametrize(
     "changes",
-    [{"kind": HRM}, {"size": 2}, {"mlp_t": True}, {"seq_len": 129}, {"L_layers": 3}],
+    [
+        {"kind": HRM},
+        {"size": 2},
+        {"mlp_t": True},
+        {"seq_len": 129},
+        {"L_layers": 3},
+        {"partials": 2},
+    ],
     ids=str,
 )
 def test_what_does_not_fit_is_refused(changes):

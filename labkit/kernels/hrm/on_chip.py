@@ -112,15 +112,15 @@ def _inject(states, squares, x, out, member, is_low, G: tl.constexpr, TEAM: tl.c
 
 @triton.jit(do_not_specialize=["calls", "period", "only"])
 def on_chip_kernel(
-    w_qkv, w_out, w_gate_up, w_down, x, streams, squares, qkv, attended, hidden, operands,
-    counter, calls, period, only,
+    w_qkv, w_out, w_gate_up, w_down, x, streams, squares, qkv, attended, hidden,
+    into_qkv, into_out, into_gate_up, into_down, counter, calls, period, only,
     G: tl.constexpr, TEAM: tl.constexpr, QKV: tl.constexpr, OUT: tl.constexpr,
     GATE_UP: tl.constexpr, DOWN: tl.constexpr, QUERIES: tl.constexpr, BT: tl.constexpr,
 ):  # fmt: skip
     """Make `calls` level calls, of which the last of each `period` updates z_H.
 
     The weights are stacked by block. `streams` [4, T, D] and their `squares` hold z_L, z_H, a
-    block's input and the stream in the middle of a block. `operands` are the four matmuls' inputs.
+    block's input and the stream in the middle of a block. Each `into_` is a matmul's input.
     """
     T: tl.constexpr = G.positions
     D: tl.constexpr = G.width
@@ -140,7 +140,7 @@ def on_chip_kernel(
                 _inject(streams, squares, x, h, member, is_low, G, TEAM)
                 _leave(counter)
         if _enter(counter, phase + 1, only, TEAM):
-            _multiply(operands[0], held_qkv, qkv, h_squares, h, squares, pending, member,
+            _multiply(into_qkv, held_qkv, qkv, h_squares, h, squares, pending, member,
                       3 * D, D, "rotary", QKV, G)  # fmt: skip
             _leave(counter)
         if _enter(counter, phase + 2, only, TEAM):
@@ -150,16 +150,16 @@ def on_chip_kernel(
                                T, G.heads, G.head, G.head, QUERIES, BT, True, False)  # fmt: skip
             _leave(counter)
         if _enter(counter, phase + 3, only, TEAM):
-            _multiply(operands[1], held_out, mid, h_squares, h, mid_squares, pending, member,
+            _multiply(into_out, held_out, mid, h_squares, h, mid_squares, pending, member,
                       D, D, "residual", OUT, G)  # fmt: skip
             _leave(counter)
         if _enter(counter, phase + 4, only, TEAM):
-            _multiply(operands[2], held_gate_up, hidden, mid_squares, mid, squares, 1, member,
+            _multiply(into_gate_up, held_gate_up, hidden, mid_squares, mid, squares, 1, member,
                       2 * G.mlp, D, "swiglu", GATE_UP, G)  # fmt: skip
             _leave(counter)
         if _enter(counter, phase + 5, only, TEAM):
             target = tl.where(block < G.blocks - 1, 2, tl.where(is_low, 0, 1))
-            _multiply(operands[3], held_down, streams + target * T * D, mid_squares, mid,
+            _multiply(into_down, held_down, streams + target * T * D, mid_squares, mid,
                       squares + target * T * G.partials, 1, member,
                       D, G.mlp, "residual", DOWN, G)  # fmt: skip
             _leave(counter)

@@ -38,11 +38,13 @@ class _Sizes(NamedTuple):
     log2_theta: float
 
 
-def fits_on_chip(g: Geometry, blocks: int, rows: int) -> bool:
-    """Whether the kernel takes these rotary attention blocks, and one slot of so many rows."""
+def fits_on_chip(ops: FusedOps, blocks: int) -> bool:
+    """Whether the kernel can stand in for `ops`, on one slot and so many blocks."""
+    g = ops.geometry
     is_plain = not g.mlp_t and g.theta is not None and g.head_dim == g.head_width == 64
     is_small = g.hidden in _WIDTHS and g.mlp <= _MOST_MLP and blocks <= _MOST_BLOCKS
-    return is_plain and is_small and rows <= MOST_KEYS
+    has_partials = ops.plan.partials >= g.width // _tiles(g)["DOWN"].n
+    return is_plain and is_small and has_partials and ops.positions <= MOST_KEYS
 
 
 class OnChipLevels:
@@ -50,11 +52,10 @@ class OnChipLevels:
 
     def __init__(self, ops: FusedOps, layers: Sequence[LayerWeights]) -> None:
         g, rows = ops.geometry, ops.positions
-        assert fits_on_chip(g, len(layers), rows) and g.theta is not None
+        assert fits_on_chip(ops, len(layers)) and g.theta is not None
         self._ops = ops
         self._weights = [torch.stack(matrices) for matrices in zip(*layers, strict=True)]
         self._tiles = _tiles(g)
-        assert ops.plan.partials >= g.width // self._tiles["DOWN"].n
         self._sizes = _Sizes(
             positions=rows,
             width=g.width,
@@ -87,7 +88,7 @@ class OnChipLevels:
             for tensor, tile in zip(inputs, self._tiles.values(), strict=True)
         )
         counter = x.new_zeros(1, dtype=torch.int32)
-        tensors = (*self._weights, x, streams, squares, qkv, attended, hidden, operands, counter)
+        tensors = (*self._weights, x, streams, squares, qkv, attended, hidden, *operands, counter)
         options = {
             "G": sizes,
             "TEAM": self._team,

@@ -15,7 +15,9 @@ class Tile:
     warps: int = 4
     stages: int = 1  # of the pipeline that loads ahead
     tma: bool = False  # load and store through Hopper's copy engine
-    preload: bool = False  # read all the tile's weights before the previous kernel ends
+    # Read all the tile's weights before the previous kernel ends. For mlp_t, a program then has
+    # only n hidden units, and a second kernel adds up the parts.
+    preload: bool = False
     persistent: int = 0  # programs per SM that loop over the tiles; 0 for a program per tile
     swap: bool = False  # weights as the left operand, so that under 64 rows still use wgmma
     split: int = 1  # warps that share K, for tiles too small to share M or N

@@ -19,10 +19,9 @@ def on_chip_step(model: TieredHRM, batch: Batch) -> Callable[..., tuple[Carry, O
 
     config, (size, length) = model.config, batch["inputs"].shape
     ops = model.operations(size, config.prefix_len + length)
-    fits = fits_on_chip(ops.geometry, config.L_layers, ops.positions)
-    if config.H_layers or size > 1 or not fits:
-        raise Unsupported("takes one slot of a TRM with attention, at the paper's sizes")
     assert isinstance(ops, FusedOps)
+    if config.H_layers or size > 1 or not fits_on_chip(ops, config.L_layers):
+        raise Unsupported("takes one slot of a TRM with attention, at the paper's sizes")
     levels = OnChipLevels(ops, model.tiers.layer_weights("L"))
     stages = model.stages(size, length)
 

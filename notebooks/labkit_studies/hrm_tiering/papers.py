@@ -207,7 +207,7 @@ def _bound(run: Run) -> str:
     above = [label(name) for name in bounds.index[bounds > _WORTH_BUILDING]]
     verdict = f"No bound is above {_WORTH_BUILDING}×, so such a kernel is not worth building."
     if above:
-        verdict = f"That is above {_WORTH_BUILDING}× for {listed(above)}, so it is worth a try."
+        verdict = f"That is above {_WORTH_BUILDING}× for {listed(above)}."
     return (
         "Take one kernel that keeps the weights in shared memory, and has a barrier across the "
         f"grid wherever a kernel ends now. At batch 1 it could add at most {listed(each)}. The "
@@ -224,7 +224,7 @@ def _on_chip(run: Run) -> str:
     where: dict[str, Any] = {"suite": "residency", "model": "trm", "batch_size": 1}
     built, fused = (run.value("latency", variant=v, **where) for v in ("on_chip", "resident"))
     return (
-        f"labkit has such a kernel for {label('trm')}. A step on it takes {grouped(built)} µs, "
+        f"The study has such a kernel for {label('trm')}. A step on it takes {grouped(built)} µs, "
         f"against {grouped(fused)} µs on the fused kernels, so it is "
         f"{gains['value'].iloc[0]:.2f}× as fast."
     )
