@@ -13,6 +13,7 @@ from support import (
     check_same_steps,
     first_step,
     flat,
+    pretend_h100_cache,
     random_batch,
     random_model,
 )
