@@ -247,5 +247,5 @@ def test_the_scratch_of_mlp_t_counts_its_parts_where_it_is_split(monkeypatch):
     sizes = PAPER | {"L_layers": 1, "seq_len": 81, "puzzle_emb_ndim": 512}
     manager = MemoryTierManager(random_model(TRM, **sizes, mlp_t=True))
     state = 97 * 512 * 2
-    assert manager.usage(1, 81)["sram"].scratch_bytes == 2 * state + 8 * 2 * state
+    assert manager.usage(1, 81)["sram"].scratch_bytes == 2 * state + 4 * 2 * state
     assert manager.usage(16, 81)["sram"].scratch_bytes == 16 * (2 * state + 4 * state)

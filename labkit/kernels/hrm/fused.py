@@ -97,7 +97,6 @@ class FusedOps(TorchOps):
             attention_kernel, (programs,), qkv, blocks, out, tile.trigger,
             T=self.positions, HEADS=g.heads, HEAD_DIM=g.head_dim, HEAD=g.head_width,
             BM=tile.m, BN=tile.n, num_warps=tile.warps, num_stages=tile.stages,
-            maxnreg=tile.registers or None,
         )  # fmt: skip
         return out
 

@@ -21,7 +21,7 @@ from .tiles import Tile
 _WIDTHS = (128, 256, 512)  # a wider model does not fit the SMs
 _MOST_MLP = 1536
 _MOST_BLOCKS = 2
-_QUERIES = 64  # of one member's attention
+_QUERIES = 16  # of one member's attention
 
 
 class _Sizes(NamedTuple):

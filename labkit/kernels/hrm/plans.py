@@ -119,9 +119,8 @@ def _long_attention(g: Geometry, heads: int, positions: int) -> Tile:
 def _mlp_t_tile(g: Geometry, batch: int) -> Tile:
     """Idle SMs share the hidden units. Otherwise every program reads all the weights."""
     programs = batch * g.width // 64
-    for units in (64, 128):
-        if programs * (g.mlp_t // units) <= _SMS:
-            return Tile(m=64, n=units, preload=True)
+    if programs * (g.mlp_t // 128) <= _SMS // 2:
+        return Tile(m=64, n=128, preload=True)
     return Tile(m=64, n=64, stages=3 if programs <= _SMS else 2)
 
 

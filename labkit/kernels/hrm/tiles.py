@@ -21,7 +21,6 @@ class Tile:
     persistent: int = 0  # programs per SM that loop over the tiles; 0 for a program per tile
     swap: bool = False  # weights as the left operand, so that under 64 rows still use wgmma
     split: int = 1  # warps that share K, for tiles too small to share M or N
-    registers: int = 0  # in attention, a limit for each thread, so that more programs share an SM
     trigger: int = 1  # the next kernel may start: 0 at once, 1 after our wait, 2 after our matmul
 
 
