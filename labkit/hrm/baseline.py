@@ -23,7 +23,13 @@ def compiled_step(model: RecursiveModel, compiler: Callable[[Any], Any]) -> Step
     if not isinstance(model, TRM):
         return compiler(model)
     stages = baseline_stages(model, lambda stage: stage)
-    begin, cycle, finish = map(compiler, (stages.begin, stages.cycle, stages.finish))
+
+    def H_cycle(z_H: Tensor, z_L: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        for _ in range(model.config.L_cycles):
+            z_L = stages.level("L", stages.inject(z_L, z_H, x))
+        return stages.level("H", stages.inject(z_H, z_L, None)), z_L
+
+    begin, cycle, finish = map(compiler, (stages.begin, H_cycle, stages.finish))
 
     def step(carry: Carry, batch: Batch) -> tuple[Carry, Outputs]:
         carry, z_H, z_L, x = begin(carry, batch)

@@ -36,15 +36,12 @@ class Stages(Generic[Z]):
         The names are begin, h_to_l, L, l_to_h, H and finish.
         """
         carry, z_H, z_L, x = call("begin", self.begin, carry, batch)
+        # Each result replaces the state that it came from, which frees that state's memory.
         for _ in range(self.config.H_cycles):
-            z_H, z_L = self.cycle(z_H, z_L, x, call)
+            for _ in range(self.config.L_cycles):
+                z_L = call("h_to_l", self.inject, z_L, z_H, x)
+                z_L = call("L", self.level, "L", z_L)
+            z_H = call("l_to_h", self.inject, z_H, z_L, None)
+            z_H = call("H", self.level, "H", z_H)
         states, outputs = call("finish", self.finish, z_H, z_L)
         return replace(carry, inner_carry=states), outputs
-
-    def cycle(self, z_H: Z, z_L: Z, x: Tensor, call: Callable[..., Any] = _call) -> tuple[Z, Z]:
-        """One H cycle: `L_cycles` updates of z_L, and then one of z_H."""
-        for _ in range(self.config.L_cycles):
-            z_L = call("h_to_l", self.inject, z_L, z_H, x)
-            z_L = call("L", self.level, "L", z_L)
-        z_H = call("l_to_h", self.inject, z_H, z_L, None)
-        return call("H", self.level, "H", z_H), z_L

@@ -19,7 +19,7 @@ from support import (
 
 pytest.importorskip("triton")
 
-from labkit.bench import relative_error
+from labkit.bench import peak_memory, relative_error
 from labkit.hardware.device import is_hopper
 from labkit.hrm import HRM, TRM, TieredHRM
 from labkit.hrm.packing import geometry_of
@@ -129,6 +129,17 @@ def test_an_unchecked_value_outside_its_table_gives_nan_in_its_slot_alone(key, k
     batch[key][0], batch[key][2] = -1, 7
     logits = tiered.step(tiered.initial_carry(batch), batch)[1]["logits"]
     assert logits[::2].isnan().all() and logits[1].isfinite().all()
+
+
+def test_a_step_holds_no_tensor_past_its_last_use(monkeypatch):
+    monkeypatch.setattr(FusedOps, "start", lambda *launch: None)  # only the allocations matter
+    model = random_model(hidden_size=512, num_heads=8, L_layers=2, seq_len=64, expansion=4)
+    tiered, batch = on_kernels(model), random_batch(model, 4)
+    carry = tiered.initial_carry(batch)
+    peak = peak_memory(lambda: tiered.step(carry, batch), model.device).above_baseline_bytes
+    # x, the other level's state, the level's input, and the scratch that the tiers account for.
+    accounted = 3 * carry.inner_carry.z_L.nbytes + tiered.tiers.usage(4, 64)["sram"].scratch_bytes
+    assert peak == pytest.approx(accounted, rel=0.02)
 
 
 @pytest.mark.parametrize("rows", [*FEW_ROWS_PLANS, 901, 2048, 4096, 57664])

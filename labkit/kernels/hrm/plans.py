@@ -110,7 +110,7 @@ def _matmul(rows: int, outputs: int, inputs: int, has_residual: bool) -> Tile:
 
 
 def _long_attention(g: Geometry, heads: int, positions: int) -> Tile:
-    """Programs that share an SM hide one another's softmax, and small blocks let four fit."""
+    """Programs that share an SM hide one another's softmax, and small blocks let three fit."""
     is_alone = heads * ceil_div(positions, 64) <= _SMS
     keys = 128 if is_alone and g.head_width <= 64 else 64
     return Tile(m=64, n=keys, stages=3, tma=True, trigger=2)

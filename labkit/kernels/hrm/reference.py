@@ -100,6 +100,7 @@ class TorchOps:
         else:
             attended = self.attend(h, weights.mix_in, policy)
             h = self.add_projection(h, attended, weights.mix_out, policy, "out")
+            del attended  # or it would be held through the MLP, where memory peaks
         hidden = self.swiglu(h, weights.gate_up, policy)
         return self.add_projection(h, hidden, weights.down, policy, "down")
 
