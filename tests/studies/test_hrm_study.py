@@ -207,8 +207,7 @@ def as_on_an_h100(run, gain=1.0, latency=1000, copies_over_l2=5, footprints=0.3)
 )
 def test_the_findings_on_residency_report_either_answer(trm_run, changes, verdict):
     run = as_on_an_h100(trm_run, **changes)
-    (text,) = findings.sentences(Results(run), papers.sentences(run))
-    assert verdict in text
+    assert verdict in " ".join(findings.sentences(Results(run), papers.sentences(run)))
 
 
 @pytest.mark.gpu

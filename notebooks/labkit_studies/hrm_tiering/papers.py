@@ -84,9 +84,9 @@ def tables(run: Run) -> Iterator[tuple[str, pd.DataFrame, str]]:
 
 
 def sentences(run: Run) -> list[str]:
-    """A paragraph on the speed-ups and one on a TRM's residency, where the run has the rows."""
+    """Paragraphs on the speed-ups, on L2 and on shared memory, where the run has the rows."""
     speedups = _speedup(run, "paper_shapes"), _by_model(run), _speedup(run, "unseen_shapes")
-    found = [paragraph(*speedups), paragraph(_residency(run), _bound(run), _on_chip(run))]
+    found = [paragraph(*speedups), _residency(run), paragraph(_bound(run), _on_chip(run))]
     found = [text for text in found if text]
     return [*found[:-1], paragraph(found[-1], _setting(run))] if found else []
 
@@ -207,7 +207,7 @@ def _bound(run: Run) -> str:
     above = [label(name) for name in bounds.index[bounds > _WORTH_BUILDING]]
     verdict = f"No bound is above {_WORTH_BUILDING}×, so such a kernel is not worth building."
     if above:
-        verdict = f"That is above {_WORTH_BUILDING}× for {listed(above)}."
+        verdict = f"The bound is above {_WORTH_BUILDING}× for {listed(above)}."
     return (
         "Take one kernel that keeps the weights in shared memory, and has a barrier across the "
         f"grid wherever a kernel ends now. At batch 1 it could add at most {listed(each)}. The "
