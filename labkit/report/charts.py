@@ -120,7 +120,8 @@ def draw_points(
         rows = rows.assign(place=_category_axis(axes, rows, x, words))
     places = np.unique(rows["place"])
     styles = series_styles(axes.figure, variants)
-    spacing = 0 if is_numeric or list(x) == ["variant"] else min(0.2, 0.7 / len(variants))
+    share_places = not is_numeric and rows["place"].duplicated().any()
+    spacing = min(0.2, 0.7 / len(variants)) if share_places else 0
     for index, variant in enumerate(variants):
         own = rows[rows["variant"] == variant].sort_values("place")
         if own["value"].notna().any():

@@ -173,7 +173,7 @@ def test_every_suite_runs_with_a_trm_on_the_ladder(trm_run):
     assert trm_run.value("barriers", model="trm") == 2 * 5
     assert (trm_run.folder / "paper_speedups.png").exists()
     text = (trm_run.folder / "findings.md").read_text()
-    assert "2 layers and 2×1 cycles of TRM with mlp_t" in text
+    assert "2 layers and 2×1 cycles of TRM-MLP" in text
     assert "cannot tell what L2 residency buys a TRM" in text
     (on_chip,) = trm_run.results.query("variant == 'on_chip'").itertuples()
     assert (on_chip.model, on_chip.status) == ("trm", "unsupported")
@@ -201,7 +201,7 @@ def as_on_an_h100(run, gain=1.0, latency=1000, copies_over_l2=5, footprints=0.3)
         ({"gain": 1.2, "copies_over_l2": 1}, "cannot tell"),
         ({"gain": [1.2, 1], "footprints": [0.3, 5]}, "worth 1.200×. That leaves out 1 of 2"),
         ({}, "at most 2.50× for TRM and"),  # 1000 us over 200 x 1.51 + 98
-        ({}, "above 1.3× for TRM and TRM with mlp_t"),
+        ({}, "above 1.3× for TRM and TRM-MLP"),
         ({"latency": 500}, "No bound is above 1.3×"),
     ],
 )

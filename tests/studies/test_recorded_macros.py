@@ -9,9 +9,9 @@ from support import ROOT
 @pytest.mark.parametrize(
     ("study", "name", "value"),
     [
-        ("hrm_tiering", "speedup", "1.71"),
+        ("hrm_tiering", "speedup", "1.76"),
         ("hrm_tiering", "best_speedup", "2.19"),
-        ("hrm_sudoku", "speedup", "12.6"),
+        ("hrm_sudoku", "speedup", "12.5"),
         ("split_kv", "speedup", "1.17"),
         ("attention_backends", "speedup_over_sdpa", "1.912"),
         ("cost_model", "tpot_error_percent", "2.3"),

@@ -7,13 +7,13 @@ import pytest
 from support import ROOT, shared_file
 
 from labkit.hrm import solve
-from labkit.hrm.checkpoint import checkpoint_bytes, read_checkpoint
+from labkit.hrm.checkpoint import read_checkpoint
 from labkit.hrm.sudoku.solving import SHIPPED
 from labkit.report import PaperStyle, styled
 from labkit.results import read_run
 from labkit.study.provenance import file_hash
 from labkit_studies.hrm_sudoku import figures
-from labkit_studies.hrm_sudoku.results import Results
+from labkit_studies.hrm_sudoku.results import Results, percent
 
 FOLDER = ROOT / "figures" / "h100" / "hrm_sudoku"
 
@@ -31,12 +31,14 @@ def row(run, metric, variant="early_exit", **point):
     return found
 
 
-def test_the_shipped_weights_are_those_that_were_measured(run, tmp_path):
-    stored = read_checkpoint(SHIPPED, {})
-    stored.about["threshold"] = str(row(run, "threshold").value)  # the manual gives both
-    (tmp_path / "measured").write_bytes(checkpoint_bytes(stored, stored.model.config.dtype))
-    assert file_hash(tmp_path / "measured") == run.record["files"]["checkpoint"]
+def test_the_shipped_model_and_its_threshold_are_those_that_were_measured(run):
+    assert file_hash(SHIPPED) == run.record["files"]["checkpoint"]
+    assert float(read_checkpoint(SHIPPED, {}).about["threshold"]) == row(run, "threshold").value
     assert row(run, "seen_in_training", "test").value == 0
+
+
+def test_one_unsolved_puzzle_in_thousands_is_not_rounded_away():
+    assert [percent(x) for x in (1999 / 2000, 1, 0.9764)] == ["99.9", "100.0", "97.6"]
 
 
 @pytest.mark.parametrize("variant", ["compiled", "compiled_early_exit", "early_exit"])
@@ -77,7 +79,7 @@ def test_each_variant_has_a_bar_of_its_own_which_a_style_can_drop(run):
     names = ["compiled_fewest", "compiled_early_exit", "tiered", "early_exit"]
     assert [bar.get_width() for bar in bars] == [row(run, "throughput", x).value for x in names]
     assert not any(above.get_bbox().overlaps(below.get_bbox()) for above, below in pairwise(bars))
-    assert "Ours (99.7% solved)" in [text.get_text() for text in figure.axes[0].texts]
+    assert "Ours (99.9% solved)" in [text.get_text() for text in figure.axes[0].texts]
 
 
 @pytest.mark.slow

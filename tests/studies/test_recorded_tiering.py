@@ -9,7 +9,7 @@ from support import CPU, PAPER, ROOT, pretend_h100_cache, random_batch, random_m
 
 from labkit.report import PaperStyle, styled
 from labkit.results import read_run
-from labkit_studies.hrm_tiering import figures, findings
+from labkit_studies.hrm_tiering import figures, findings, models, papers
 from labkit_studies.hrm_tiering import hit_rate as hrm_hit_rate
 from labkit_studies.hrm_tiering.results import Results
 from labkit_studies.hrm_tiering.variants import build_variant
@@ -43,9 +43,10 @@ def scaled(run, metric, factor):
 def test_every_latency_is_the_median_of_its_stored_samples(run):
     assert run.record["finished"]
     entries = [entry for entry in run.samples() if entry["metric"] == "latency"]
-    assert len(entries) == 6 * 8
+    assert len(entries) == 6 * 8 + (15 + 6 + 6) * 2 + 1
     for entry in entries:
-        stored = values(run, "latency", entry["variant"])[entry["batch_size"], entry["seq_len"]]
+        point = ["suite", "variant", "model", "batch_size", "seq_len"]
+        stored = run.value("latency", **{name: entry[name] for name in point if name in entry})
         assert np.median(entry["samples"]) == pytest.approx(stored, rel=1e-6)
 
 
@@ -76,6 +77,20 @@ def test_the_shapes_are_said_to_be_those_that_were_tuned_on(run):
     assert "On the 6 shapes that the tiles were tuned on" in answer(run)
 
 
+def test_the_unseen_shapes_are_those_of_the_recorded_seed(run):
+    drawn = models.drawn_points("full", run.record["parameters"]["shape_seed"])
+    rows = run.rows("speedup", suite="unseen_shapes")
+    assert rows[["model", "seq_len", "batch_size"]].to_dict("records") == drawn
+
+
+def test_the_kernel_on_the_chip_is_set_against_the_fused_ones_and_its_bound(run):
+    times = run.values("latency", "variant", suite="residency", model="trm", batch_size=1)
+    gain = times["resident"] / times["on_chip"]
+    assert papers.numbers(run)["on_chip_gain"] == pytest.approx(gain)
+    assert gain < papers.on_chip_bounds(run)["trm"]
+    assert f"so it is {gain:.2f}× as fast" in papers.sentences(run)[-1]
+
+
 def test_the_lead_shrinks_with_length(run):
     by_length = np.exp(np.log(values(run, "speedup", "tiered")).groupby("seq_len").mean())
     assert by_length[128] < by_length[64]
@@ -93,13 +108,13 @@ def test_the_lead_shrinks_with_length(run):
 def test_the_answer_follows_the_rows_and_names_the_peer(run, metric, factor, verdict):
     text = answer(scaled(run, metric, factor))
     assert verdict in text.partition(". ")[0]
-    assert "1.71× as fast as the strongest baseline, torch.compile" in text
+    assert "1.76× as fast as the strongest baseline, torch.compile" in text
 
 
-@pytest.mark.parametrize(("sign", "word"), [(1, "less"), (-1, "more")])
+@pytest.mark.parametrize(("sign", "word"), [(1, "more"), (-1, "less")])
 def test_memory_is_said_to_be_less_or_more(run, sign, word):
     text = findings.peak_memory(Results(scaled(run, "memory_saved", sign)))
-    assert f"needs 0.172 to 11.5 MiB {word} memory at every shape" in text
+    assert f"needs 0.0310 to 0.328 MiB {word} memory at every shape" in text
 
 
 def test_the_comparison_has_the_steps_and_then_the_speedup_of_each_level(run):
@@ -117,7 +132,7 @@ def test_a_style_renames_a_rung_and_no_gain_is_shown_over_one_that_it_drops(run)
     first = figure.axes[0]
     names = [tick.get_text() for tick in first.get_yticklabels()]
     assert names[3:6] == ["torch.compile", "dependent launch", "Ours"]
-    assert {"658 (2.56×)", "299"} <= {text.get_text() for text in first.texts}
+    assert {"663 (2.54×)", "301"} <= {text.get_text() for text in first.texts}
     assert "The hints come with Ours" in caption
 
 

@@ -22,16 +22,15 @@ def tiering_speedups() -> str:
     shape = ["batch_size", "seq_len"]
     peer_us = run.values("latency", shape, suite="latency", variant="compiled")
     tiered_us = run.values("latency", shape, suite="latency", variant="tiered")
-    saved_mib = run.values("memory_saved", shape, variant="tiered") / MIB
     speedups = peer_us / tiered_us
     rows = []
     for point, speedup in speedups.items():
         times = f"{peer_us[point]:.0f}", f"{tiered_us[point]:.0f}"
-        rows.append(["{}×{}".format(*point), *times, f"{speedup:.2f}", f"{saved_mib[point]:.1f}"])
+        rows.append(["{}×{}".format(*point), *times, f"{speedup:.2f}"])
     for length, group in speedups.groupby("seq_len"):
-        rows.append([f"Mean at length {length}", "", "", f"{geometric_mean(group):.2f}", ""])
+        rows.append([f"Mean at length {length}", "", "", f"{geometric_mean(group):.2f}"])
     header = ["Batch × length", "`compiled` (µs)", "`tiered` (µs)", "Speed-up"]
-    return markdown_table([*header, "Peak memory saved (MiB)"], rows, text_columns=1)
+    return markdown_table(header, rows, text_columns=1)
 
 
 def split_efficiencies() -> str:

@@ -9,7 +9,7 @@ import pandas as pd
 from labkit.report import grouped, listed, paragraph, series_label
 
 from .mix import ALL
-from .results import Results, logit
+from .results import Results, logit, percent
 
 
 def example(results: Results, grade: str, is_solved: bool, q_halt: Sequence[float]) -> str:
@@ -31,8 +31,8 @@ def accuracy_by_step(results: Results, variant: str, goes_on: bool) -> str:
     if len(overall):
         early = overall.index[(len(overall) - 1) // 4]
         finding = (
-            f"Of the even mix, {overall[early]:.1%} are right after step {early}, and "
-            f"{overall.iloc[-1]:.1%} after step {overall.index[-1]}."
+            f"Of the even mix, {percent(overall[early])}% are right after step {early}, and "
+            f"{percent(overall.iloc[-1])}% after step {overall.index[-1]}."
         )
     agreement = ""
     if {"tiered", results.peer} <= set(shares) and results.are_shown("tiered", results.peer):
@@ -53,8 +53,8 @@ def halting_steps(results: Results) -> str:
     finding = ""
     if len(shares):
         finding = (
-            f"The commonest halting step is {shares.idxmax()}, at {shares.max():.1%} of the even "
-            f"mix, and {shares.iloc[-1]:.1%} run on to step {shares.index[-1]}."
+            f"The commonest halting step is {shares.idxmax()}, at {percent(shares.max())}% of the "
+            f"even mix, and {percent(shares.iloc[-1])}% run on to step {shares.index[-1]}."
         )
     return paragraph(
         finding,

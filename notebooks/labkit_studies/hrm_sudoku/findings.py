@@ -93,7 +93,7 @@ def _solved(results: Results) -> str:
     shares = []
     for name in ("early_exit", results.halting_peer, results.peer):
         if pd.notna(share := results.value("accuracy", name)):
-            shares.append(f"{results.phrase(name)} solves {share:.1%}")
+            shares.append(f"{results.phrase(name)} solves {percent(share)}%")
             count = results.value("accuracy", name, column="n")
     if not shares:
         return ""
@@ -135,7 +135,7 @@ def _shares_and_steps(results: Results, grades: list[str], name: str) -> str:
     for grade in grades:
         if pd.notna(share := results.value(of_share, name, grade)):
             steps = results.value(of_steps, name, grade)
-            each.append(f"{share:.1%} of {series_label(grade)} puzzles in {steps:.2f} steps")
+            each.append(f"{percent(share)}% of {series_label(grade)} puzzles in {steps:.2f} steps")
     return listed(each)
 
 
@@ -148,8 +148,8 @@ def _more_steps(results: Results) -> Iterator[str]:
         shares = results.run.values("step_accuracy", "step", variant="tiered", grade=grade)
         if last_step in shares and (furthest := shares.index.max()) > last_step:
             yield (
-                f"Of {_puzzles_of(grade)}, {shares[last_step]:.1%} are right after step "
-                f"{last_step:.0f}, and {shares[furthest]:.1%} after step {furthest:.0f}."
+                f"Of {_puzzles_of(grade)}, {percent(shares[last_step])}% are right after step "
+                f"{last_step:.0f}, and {percent(shares[furthest])}% after step {furthest:.0f}."
             )
 
 
@@ -163,7 +163,7 @@ def _exact_solver(results: Results) -> str:
             each.append(
                 f"Of {_puzzles_of(grade)}, it solves {grouped(exact)} a second, while "
                 f"{results.phrase('solve')} tries {grouped(model)} a second and solves "
-                f"{share:.1%} of them."
+                f"{percent(share)}% of them."
             )
     if not each:
         return ""
@@ -274,8 +274,8 @@ def _threshold(results: Results) -> str:
     at_last_step = results.value("validation_accuracy", "tiered")
     return (
         f"A puzzle halts once its Q logit passes {logit(threshold)}. That threshold is "
-        f"{source}. With it, {halting:.1%} of the validation puzzles are solved, against "
-        f"{at_last_step:.1%} after all steps."
+        f"{source}. With it, {percent(halting)}% of the validation puzzles are solved, against "
+        f"{percent(at_last_step)}% after all steps."
     )
 
 

@@ -89,6 +89,11 @@ class Results:
     def estimate(self, metric: str, variant: str, grade: str = ALL, scale: float = 1) -> Estimate:
         return Estimate(*(scale * self.value(metric, variant, grade, c) for c in Estimate._fields))
 
+    def solved(self, metric: str, variant: str, grade: str = ALL) -> str | None:
+        """A share in percent, such as `99.8 (99.4 to 99.9)`, or None without a value."""
+        value, low, high = map(percent, self.estimate(metric, variant, grade))
+        return f"{value} ({low} to {high})" if value and low else value
+
     def over_halting(self, variant: str) -> Estimate:
         """The speed over the halting peer's, with an interval that joins their far ends."""
         ours = self.estimate("throughput", variant)
@@ -141,7 +146,10 @@ def _names(templates: dict[str, str], peer: str, baseline: str) -> dict[str, str
 
 
 def percent(fraction: float) -> str | None:
-    return None if pd.isna(fraction) else f"{100 * fraction:.1f}"
+    """To one decimal. It is 100.0 only if no puzzle is missing."""
+    if pd.isna(fraction):
+        return None
+    return f"{100 * (fraction if fraction == 1 else min(fraction, 0.999)):.1f}"
 
 
 def logit(value: float, form: str = "g") -> str:

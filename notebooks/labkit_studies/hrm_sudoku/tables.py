@@ -39,7 +39,7 @@ def _summary(results: Results) -> tuple[pd.DataFrame, str]:
             "Puzzles/s": results.value("throughput", name),
             "Over halting": results.over_halting(name).value,
             "Over fixed": 1.0 if name == results.peer else results.value("speedup", name),
-            "Solved (%)": results.estimate("accuracy", name, scale=100).text(".1f"),
+            "Solved (%)": results.solved("accuracy", name),
             "Energy (mJ)": 1e3 * results.value("energy", name),
         }
         for name in results.timed
@@ -58,7 +58,7 @@ def _accuracy(results: Results) -> tuple[pd.DataFrame, str]:
     rows: list[dict[str, Any]] = []
     for grade in [*results.grades, ALL, *results.extra_grades]:
         for name in (results.peer, results.halting_peer, "tiered", "early_exit"):
-            if solved := results.estimate("accuracy", name, grade, scale=100).text(".1f"):
+            if solved := results.solved("accuracy", name, grade):
                 rows.append(
                     {
                         "Grade": series_label(grade),
@@ -87,7 +87,7 @@ def _exact_solver(results: Results) -> tuple[pd.DataFrame, str]:
             "Grade": series_label(grade),
             "Solver": "exact search" if name == "exact" else results.label(name),
             "Puzzles/s": results.value("solver_throughput", name, grade),
-            "Solved (%)": results.estimate("solver_accuracy", name, grade, 100).text(".1f"),
+            "Solved (%)": results.solved("solver_accuracy", name, grade),
         }
         for grade, name in zip(speeds.get("grade", []), speeds["variant"], strict=True)
     )

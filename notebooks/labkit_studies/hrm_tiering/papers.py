@@ -100,6 +100,9 @@ def numbers(run: Run) -> dict[str, float]:
             found[f"{prefix}_speedup"] = geomean(speedups["value"])
             found[f"{prefix}_least_speedup"] = speedups["value"].min()
             found[f"{prefix}_shapes"] = len(speedups)
+    if len(speedups := _speedups(run, "paper_shapes")):
+        for name, values in speedups.groupby("model")["value"]:
+            found[f"paper_speedup_{name}"] = geomean(values)
     if len(gains := _residency_gains(run)):
         found["residency_gain"] = geomean(gains["value"])
     if "trm" in (bounds := on_chip_bounds(run)):

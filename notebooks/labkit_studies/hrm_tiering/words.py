@@ -20,7 +20,7 @@ LABELS = {
     "h_level": "H-level call",
     "hrm": "HRM",
     "trm": "TRM",
-    "trm_mlp": "TRM with mlp_t",
+    "trm_mlp": "TRM-MLP",
     "evicted": "evicted",
     "resident": "resident",
     "on_chip": "on chip",

@@ -50,7 +50,7 @@ def test_it_leaves_full_and_nearly_full_grids_right():
     assert (nearly_full == 0).sum(1).tolist() == [0, 1, 2, 3] * 10
     results = solve(to_texts(nearly_full), device="cpu")
     assert [result.grid for result in results] == to_texts(answers[15::16])
-    assert max(result.steps for result in results) < 16
+    assert {result.steps for result in results} == {1}
 
 
 def test_it_is_small_and_saw_no_test_puzzle():
@@ -67,12 +67,12 @@ def test_it_is_small_and_saw_no_test_puzzle():
 def test_the_manuals_commands_are_those_that_made_it():
     model, about, _ = read_checkpoint(SHIPPED, {})
     manual = (ROOT / "docs" / "guides" / "sudoku.md").read_text().replace("\\\n", "")
-    commands = re.findall(r"^labkit train-hrm ((?:leg|shipped)\.safetensors .*)", manual, re.M)
+    commands = re.findall(r"^labkit train-hrm (.* --puzzles train\.txt .*)", manual, re.M)
     recipe, arch = {}, {}
     for command, run in zip(commands, [*about["earlier_runs"], about], strict=True):
         given = labkit.commands["train-hrm"].make_context(None, command.split()).params
         typed = {name: x for name, x in given.items() if f"--{name.replace('_', '-')} " in command}
-        recipe = (recipe or given | {"average": 0.999}) | typed  # the second continues the first
+        recipe = (recipe or given | {"average": 0.999}) | typed  # each continues the last
         arch |= {name: json.loads(value) for name, value in given["arch"]}
         names = [field.name for field in dataclasses.fields(Recipe)]
         assert [run["recipe"][name] for name in names] == [recipe[name] for name in names]
