@@ -63,7 +63,7 @@ class View:
         self.metric = metric
         self.log = log
         self.where = dict(where or {})
-        self.suite = suite or rows["suite"].iloc[0]
+        self.suite = suite or _first_suite(rows, self.where, variants)
         rows = narrowed(rows, "suite", self.suite)
         columns = sweep_columns(rows)
         for name, value in self.where.items():
@@ -302,6 +302,17 @@ def cells(rows: pd.DataFrame, column: str) -> pd.Series:
 def choices(rows: pd.DataFrame, column: str) -> list[str]:
     numeric = pd.api.types.is_numeric_dtype(rows[column])
     return list(cells(rows.sort_values(column) if numeric else rows, column).unique())
+
+
+def _first_suite(rows: pd.DataFrame, where: Mapping[str, str], variants: Sequence[str]) -> str:
+    """The first suite that has what was asked for, or else the first of all."""
+    for suite, own in rows.groupby("suite", sort=False):
+        if set(where) <= set(sweep_columns(own)):
+            for name, value in where.items():
+                own = own[cells(own, name) == value]
+            if len(own) and set(variants) <= set(own["variant"]):
+                return str(suite)
+    return rows["suite"].iloc[0]
 
 
 def narrowed(rows: pd.DataFrame, column: str, value: str) -> pd.DataFrame:

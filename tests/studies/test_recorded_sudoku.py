@@ -38,7 +38,7 @@ def test_the_shipped_model_and_its_threshold_are_those_that_were_measured(run):
 
 
 def test_one_unsolved_puzzle_in_thousands_is_not_rounded_away():
-    assert [percent(x) for x in (1999 / 2000, 1, 0.9764)] == ["99.9", "100.0", "97.6"]
+    assert [percent(x) for x in (1999 / 2000, 1, 0.9764)] == ["99.95", "100.0", "97.6"]
 
 
 @pytest.mark.parametrize("variant", ["compiled", "compiled_early_exit", "early_exit"])
@@ -79,7 +79,7 @@ def test_each_variant_has_a_bar_of_its_own_which_a_style_can_drop(run):
     names = ["compiled_fewest", "compiled_early_exit", "tiered", "early_exit"]
     assert [bar.get_width() for bar in bars] == [row(run, "throughput", x).value for x in names]
     assert not any(above.get_bbox().overlaps(below.get_bbox()) for above, below in pairwise(bars))
-    assert "Ours (99.9% solved)" in [text.get_text() for text in figure.axes[0].texts]
+    assert "Ours (99.95% solved)" in [text.get_text() for text in figure.axes[0].texts]
 
 
 @pytest.mark.slow

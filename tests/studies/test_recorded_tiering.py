@@ -8,6 +8,7 @@ import pytest
 from support import CPU, PAPER, ROOT, pretend_h100_cache, random_batch, random_model
 
 from labkit.report import PaperStyle, styled
+from labkit.report.view import View
 from labkit.results import read_run
 from labkit_studies.hrm_tiering import figures, findings, models, papers
 from labkit_studies.hrm_tiering import hit_rate as hrm_hit_rate
@@ -89,6 +90,19 @@ def test_the_kernel_on_the_chip_is_set_against_the_fused_ones_and_its_bound(run)
     assert papers.numbers(run)["on_chip_gain"] == pytest.approx(gain)
     assert gain < papers.on_chip_bounds(run)["trm"]
     assert f"so it is {gain:.2f}× as fast" in papers.sentences(run)[-1]
+
+
+@pytest.mark.parametrize(
+    ("asked", "suite"),
+    [
+        ({}, "latency"),
+        ({"where": {"model": "trm"}}, "paper_shapes"),
+        ({"where": {"seq_len": "243"}}, "unseen_shapes"),
+        ({"variants": ["on_chip"]}, "residency"),
+    ],
+)
+def test_a_plot_takes_the_first_suite_that_has_its_rows(run, asked, suite):
+    assert View(run, "latency", **asked).suite == suite
 
 
 def test_the_lead_shrinks_with_length(run):

@@ -32,12 +32,13 @@ HEADLINES = {
         {untuned_best_speedup}×.
     """,
     "hrm_tiering": """
-        On {unseen_shapes} shapes that it was not tuned on, `TieredHRM` is {unseen_speedup}× as fast
-        as `torch.compile` in a CUDA graph, and {unseen_least_speedup}× at worst. On the papers'
-        {paper_shapes} shapes, most of which it was tuned on, it is {paper_speedup}×, and
-        {paper_least_speedup}× at worst. There it is {paper_speedup_hrm}× for HRM,
-        {paper_speedup_trm}× for TRM and {paper_speedup_trm_mlp}× for TRM-MLP. The gain
-        comes from fusing kernels and overlapping their launches. The memory tiers add nothing.
+        On the papers' {paper_shapes} shapes, most of which it was tuned on, `TieredHRM` is
+        {paper_speedup}× as fast as `torch.compile` in a CUDA graph, and {paper_least_speedup}× at
+        worst. It is {paper_speedup_hrm}× for HRM, {paper_speedup_trm}× for TRM, and
+        {paper_speedup_trm_mlp}× for TRM-MLP, whose length suits the peer badly. On {unseen_shapes}
+        shapes that it was not tuned on, all with small batches, it is {unseen_least_speedup}× to
+        {unseen_best_speedup}×. The gain comes from fusing kernels and overlapping their launches.
+        The memory tiers add nothing.
     """,
     "hrm_sudoku": """
         On the Sudoku Exchange bank's easy to diabolical puzzles, halting early on labkit's kernels

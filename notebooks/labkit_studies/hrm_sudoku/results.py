@@ -146,10 +146,12 @@ def _names(templates: dict[str, str], peer: str, baseline: str) -> dict[str, str
 
 
 def percent(fraction: float) -> str | None:
-    """To one decimal. It is 100.0 only if no puzzle is missing."""
+    """To one decimal, or to two where one would round a share up to all puzzles."""
     if pd.isna(fraction):
         return None
-    return f"{100 * (fraction if fraction == 1 else min(fraction, 0.999)):.1f}"
+    if 0.9995 <= fraction < 1 - 1e-12:  # an interval's end can miss 1 by a rounding
+        return f"{min(100 * fraction, 99.99):.2f}"
+    return f"{100 * fraction:.1f}"
 
 
 def logit(value: float, form: str = "g") -> str:

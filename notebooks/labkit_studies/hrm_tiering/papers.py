@@ -99,6 +99,7 @@ def numbers(run: Run) -> dict[str, float]:
             prefix = suite.removesuffix("_shapes")
             found[f"{prefix}_speedup"] = geomean(speedups["value"])
             found[f"{prefix}_least_speedup"] = speedups["value"].min()
+            found[f"{prefix}_best_speedup"] = speedups["value"].max()
             found[f"{prefix}_shapes"] = len(speedups)
     if len(speedups := _speedups(run, "paper_shapes")):
         for name, values in speedups.groupby("model")["value"]:
