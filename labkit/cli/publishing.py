@@ -119,7 +119,7 @@ def compare(
 @click.command()
 @click.argument("folder", type=user_path)
 @click.option("--metric", required=True, help="Draw this metric.")
-@click.option("--suite", help="Draw this suite. The default is the first that has the metric.")
+@click.option("--suite", help="Draw this suite. The default is the first that has the rows.")
 @click.option(
     "--where",
     multiple=True,

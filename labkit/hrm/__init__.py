@@ -7,6 +7,7 @@ from .config import HRMConfig, TRMConfig
 from .graphed import GraphedStep
 from .losses import act_losses
 from .model import HRM, TRM, RecursiveModel
+from .on_chip import on_chip_step
 from .stages import Stages
 from .sudoku.generator import generate_puzzles
 from .sudoku.reader import read_puzzles
@@ -32,6 +33,7 @@ __all__ = [
     "compiled_step",
     "generate_puzzles",
     "load_checkpoint",
+    "on_chip_step",
     "read_puzzles",
     "solve",
 ]

@@ -13,7 +13,7 @@ _MUST_AGREE = (
 
 def differences(stored: Record, record: Record) -> Iterator[str]:
     """Name each difference that matters, as in `seed was 0, and is now 1`."""
-    return _differences(_identity(stored), _identity(record))
+    yield from dict.fromkeys(_differences(_identity(stored), _identity(record)))
 
 
 def _identity(record: Record) -> dict[str, Any]:

@@ -9,10 +9,9 @@ import sys
 
 import torch
 
-from labkit.hrm import HRM, TRM, MemoryTierManager, TieredHRM, tiered, tiers
+from labkit.hrm import HRM, TRM, MemoryTierManager, TieredHRM, on_chip_step, tiered, tiers
 from labkit.kernels.hrm.fused import FusedOps
 from labkit.kernels.offline import compiling_for
-from labkit_studies.hrm_tiering.on_chip import on_chip_step
 
 capability, batch_size, length = map(int, sys.argv[1:4])
 kind = sys.argv[4]  # hrm, trm_mlp, or on_chip for a TRM on that kernel

@@ -11,12 +11,11 @@ pytest.importorskip("triton")
 from labkit.bench import Unsupported, relative_error
 from labkit.cost import count
 from labkit.hardware.device import is_hopper
-from labkit.hrm import HRM, TRM, TieredHRM, TRMConfig
+from labkit.hrm import HRM, TRM, TieredHRM, TRMConfig, on_chip_step
 from labkit.hrm.packing import geometry_of
 from labkit.kernels.graphs import capture
 from labkit.kernels.hrm.fused import FusedOps
 from labkit.kernels.hrm.plans import default_plan
-from labkit_studies.hrm_tiering.on_chip import on_chip_step
 
 NARROW = {"hidden_size": 128, "num_heads": 2, "L_layers": 2, "expansion": 1, "puzzle_emb_ndim": 0}
 
@@ -39,6 +38,12 @@ def worst_row(got, expected):
     pairs = [(got[1]["logits"], expected[1]["logits"])]
     pairs += zip(*(vars(carry.inner_carry).values() for carry, _ in (got, expected)), strict=True)
     return max(max(map(relative_error, ours[0], theirs[0])) for ours, theirs in pairs)
+
+
+def test_without_the_kernels_it_is_refused():
+    model = random_model(TRM, **NARROW, forward_dtype="bfloat16")
+    with pytest.raises(Unsupported, match="on a Hopper GPU"):
+        on_chip_step(TieredHRM(model), random_batch(model, 1))
 
 
 def test_a_step_is_the_models():

@@ -104,6 +104,9 @@ def numbers(run: Run) -> dict[str, float]:
     if len(speedups := _speedups(run, "paper_shapes")):
         for name, values in speedups.groupby("model")["value"]:
             found[f"paper_speedup_{name}"] = geomean(values)
+    unseen = _speedups(run, "unseen_shapes")
+    if len(unseen) and len(attending := unseen[unseen["model"] != "trm_mlp"]):
+        found["unseen_speedup_with_attention"] = geomean(attending["value"])
     if len(gains := _residency_gains(run)):
         found["residency_gain"] = geomean(gains["value"])
     if "trm" in (bounds := on_chip_bounds(run)):

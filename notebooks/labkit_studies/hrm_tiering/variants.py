@@ -22,9 +22,8 @@ from labkit.hrm import (
     TieredHRM,
     baseline_stages,
     compiled_step,
+    on_chip_step,
 )
-
-from .on_chip import on_chip_step
 
 Tensors = dict[str, Tensor]  # a batch, or a step's outputs
 Step = Callable[..., tuple[Carry, Tensors]]  # of a carry and a batch
