@@ -10,6 +10,7 @@ from support import CPU, PAPER, first_step, flat, pretend_h100_cache, random_bat
 
 from labkit import bench
 from labkit.cost import count
+from labkit.hardware import is_hopper
 from labkit.hrm import TRM, TieredHRM, compiled_step
 from labkit.kernels.graphs import capture
 from labkit.kernels.hrm import TorchOps
@@ -212,13 +213,10 @@ def test_the_findings_on_residency_report_either_answer(trm_run, changes, verdic
 
 @pytest.mark.gpu
 def test_the_kernel_on_the_chip_passes_the_ladders_check():
-    model = models.paper_model("trm", 81, "full", 0)
-    try:
-        checked = check_variant("on_chip", model, random_batch(model, 1), torch.device("cuda"))
-    except bench.Unsupported as reason:
-        assert "Hopper" in str(reason)
-    else:
-        assert 0 < checked.error < 0.05
+    model, device = models.paper_model("trm", 81, "full", 0), torch.device("cuda")
+    if not is_hopper(device):
+        pytest.skip("this kernel is for Hopper")
+    assert 0 < check_variant("on_chip", model, random_batch(model, 1), device).error < 0.05
 
 
 @pytest.mark.gpu
