@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import shlex
@@ -66,13 +67,8 @@ class View:
         self.suite = suite or _first_suite(rows, self.where, variants)
         rows = narrowed(rows, "suite", self.suite)
         columns = sweep_columns(rows)
-        for name, value in self.where.items():
-            if name not in columns:
-                raise ValueError(f"{self.suite} has no column {name}; it has {', '.join(columns)}")
-            rows = narrowed(rows, name, value)
+        rows = _asked_for(rows, self.where, variants)
         self.variants = list(variants) or choices(rows, "variant")
-        for name in sorted(set(self.variants) - set(rows["variant"])):
-            narrowed(rows, "variant", name)  # for its message
         self.rows = rows[rows["variant"].isin(self.variants)]
         self.x = [name for name in columns if self.rows[name].nunique(dropna=False) > 1]
         self._fixed = {
@@ -307,12 +303,24 @@ def choices(rows: pd.DataFrame, column: str) -> list[str]:
 def _first_suite(rows: pd.DataFrame, where: Mapping[str, str], variants: Sequence[str]) -> str:
     """The first suite that has what was asked for, or else the first of all."""
     for suite, own in rows.groupby("suite", sort=False):
-        if set(where) <= set(sweep_columns(own)):
-            for name, value in where.items():
-                own = own[cells(own, name) == value]
-            if len(own) and set(variants) <= set(own["variant"]):
-                return str(suite)
+        with contextlib.suppress(ValueError):
+            _asked_for(own, where, variants)
+            return str(suite)
     return rows["suite"].iloc[0]
+
+
+def _asked_for(
+    rows: pd.DataFrame, where: Mapping[str, str], variants: Sequence[str]
+) -> pd.DataFrame:
+    """One suite's rows at `where`. It refuses a column, a value or a variant that they lack."""
+    suite, columns = rows["suite"].iloc[0], sweep_columns(rows)
+    for name, value in where.items():
+        if name not in columns:
+            raise ValueError(f"{suite} has no column {name}; it has {', '.join(columns)}")
+        rows = narrowed(rows, name, value)
+    for name in sorted(set(variants) - set(rows["variant"])):
+        narrowed(rows, "variant", name)  # for its message
+    return rows
 
 
 def narrowed(rows: pd.DataFrame, column: str, value: str) -> pd.DataFrame:

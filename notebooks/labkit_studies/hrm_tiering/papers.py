@@ -101,9 +101,8 @@ def numbers(run: Run) -> dict[str, float]:
             found[f"{prefix}_least_speedup"] = speedups["value"].min()
             found[f"{prefix}_best_speedup"] = speedups["value"].max()
             found[f"{prefix}_shapes"] = len(speedups)
-    if len(speedups := _speedups(run, "paper_shapes")):
-        for name, values in speedups.groupby("model")["value"]:
-            found[f"paper_speedup_{name}"] = geomean(values)
+    for name, mean in _means_by_model(run).items():
+        found[f"paper_speedup_{name}"] = mean
     unseen = _speedups(run, "unseen_shapes")
     if len(unseen) and len(attending := unseen[unseen["model"] != "trm_mlp"]):
         found["unseen_speedup_with_attention"] = geomean(attending["value"])
@@ -162,13 +161,16 @@ def _speedup(run: Run, suite: str) -> str:
     return f"{text}."
 
 
-def _by_model(run: Run) -> str:
+def _means_by_model(run: Run) -> dict[str, float]:
     speedups = _speedups(run, "paper_shapes")
     if speedups.empty:
-        return ""
-    groups = speedups.groupby("model")["value"]
-    each = [f"{geomean(values):.2f}× for {label(name)}" for name, values in groups]
-    return f"By model, the mean is {listed(each)}."
+        return {}
+    return {name: geomean(values) for name, values in speedups.groupby("model")["value"]}
+
+
+def _by_model(run: Run) -> str:
+    each = [f"{mean:.2f}× for {label(name)}" for name, mean in _means_by_model(run).items()]
+    return f"By model, the mean is {listed(each)}." if each else ""
 
 
 def _residency_gains(run: Run) -> pd.DataFrame:
